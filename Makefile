@@ -1,0 +1,49 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+
+.PHONY: demo bench test test-cpu test-gpu lint wheel clean
+
+demo: $(VENV)/.engine
+	$(BIN)/dsv41-moe demo
+
+bench: $(VENV)/.engine
+	$(BIN)/dsv41-moe bench
+
+test: $(VENV)/.engine
+	$(BIN)/pytest
+
+test-cpu: $(VENV)/.base
+	$(BIN)/pytest -m "not engine and not gpu"
+
+test-gpu: $(VENV)/.engine
+	$(BIN)/pytest -m gpu -rP
+
+lint: $(VENV)/.engine
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+wheel: $(BIN)/uv
+	$(BIN)/uv build --wheel --python $(BIN)/python
+
+clean:
+	rm -rf $(VENV) dist
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is required: run make with PYTHON=/path/to/it")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+
+$(VENV)/.base: pyproject.toml | $(BIN)/uv
+	@echo "Installing torch and the test tools (about 3 GB, once)"
+	$(INSTALL) --editable . --group test --group lint
+	@touch $@
+
+$(VENV)/.engine: $(VENV)/.base
+	@echo "Installing vLLM (about 3 GB more, once)"
+	$(INSTALL) --editable '.[vllm]' --group test
+	@touch $@
