@@ -1,0 +1,9 @@
+"""A routed-expert layer on MXFP4 weights: tensors in, tensors out."""
+
+from dsv41_moe.kernels.moe.activation import Activation
+from dsv41_moe.kernels.moe.checkpoint import Checkpoint
+from dsv41_moe.kernels.moe.experts import Backend, Experts, has_kernels
+from dsv41_moe.kernels.moe.workspace import Workspace
+from dsv41_moe.kernels.refusal import Refusal
+
+__all__ = ["Activation", "Backend", "Checkpoint", "Experts", "Refusal", "Workspace", "has_kernels"]

@@ -1,0 +1,38 @@
+"""What a backend is handed: a packed layer, and one chunk of checked inputs."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from dsv41_moe.kernels.moe.activation import Activation
+from dsv41_moe.kernels.moe.layout import Projection
+from dsv41_moe.kernels.plans import Geometry
+
+
+@dataclass(frozen=True)
+class PackedLayer:
+    geometry: Geometry
+    activation: Activation
+    gate_up: Projection
+    down: Projection
+
+
+class Batch(NamedTuple):
+    """Contiguous tensors of at least one row; `tokens` and `out` are 16-byte aligned."""
+
+    tokens: torch.Tensor
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    expert_map: torch.Tensor | None
+    out: torch.Tensor
+    fault: torch.Tensor
+
+    def chunk(self, start: int, rows: int) -> "Batch":
+        at = slice(start, start + rows)
+        return self._replace(
+            tokens=self.tokens[at],
+            topk_ids=self.topk_ids[at],
+            topk_weights=self.topk_weights[at],
+            out=self.out[at],
+        )

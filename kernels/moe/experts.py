@@ -1,0 +1,239 @@
+"""The layer that callers hold: it checks a call, cuts it into chunks and hands it to a backend."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Literal, Self
+
+import torch
+
+from dsv41_moe.kernels.moe import checks, reference
+from dsv41_moe.kernels.moe.activation import Activation
+from dsv41_moe.kernels.moe.call import Batch, PackedLayer
+from dsv41_moe.kernels.moe.checkpoint import Checkpoint
+from dsv41_moe.kernels.moe.layout import Projection
+from dsv41_moe.kernels.moe.workspace import Workspace
+from dsv41_moe.kernels.plans import Plan, Precision, all_plans, choose_plan
+from dsv41_moe.kernels.refusal import Refusal
+
+Backend = Literal["hopper", "reference"]
+
+_SWIGLU = Activation()
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether the tuned kernels run on this device."""
+    return (
+        device.type == "cuda"
+        and torch.cuda.is_available()
+        and torch.version.hip is None
+        and torch.cuda.get_device_capability(device) == (9, 0)
+    )
+
+
+def _choose_backend(asked: Backend | Literal["auto"], device: torch.device) -> Backend:
+    if asked not in ("auto", "hopper", "reference"):
+        raise Refusal(f"the backend is {asked!r}", "auto, hopper or reference", "choose one")
+    if asked == "reference" or (asked == "auto" and device.type == "cpu"):
+        return "reference"
+    if not has_kernels(device):
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+        raise Refusal(
+            f"the weights are on {name}",
+            "a Hopper GPU (compute capability 9.0)",
+            "move them to one, or pass backend='reference' for the slow reference backend",
+        )
+    return "hopper"
+
+
+class Experts:
+    """The routed experts of one layer. Build it with `from_mxfp4`."""
+
+    def __init__(self, layer: PackedLayer, backend: Backend | Literal["auto"] = "auto") -> None:
+        self.layer = layer
+        self.geometry = layer.geometry
+        self.precision = layer.geometry.precision
+        self.device = layer.down.codes.device
+        self.backend = _choose_backend(backend, self.device)
+        self.workspace = Workspace(self.device)
+
+    @classmethod
+    def from_mxfp4(
+        cls,
+        w13: torch.Tensor,
+        w13_scale: torch.Tensor,
+        w2: torch.Tensor,
+        w2_scale: torch.Tensor,
+        *,
+        top_k: int,
+        activation: Activation = _SWIGLU,
+        precision: Precision | Literal["auto"] = "auto",
+        w13_bias: torch.Tensor | None = None,
+        w2_bias: torch.Tensor | None = None,
+        interleaved: bool = False,
+        backend: Backend | Literal["auto"] = "auto",
+    ) -> Self:
+        """Convert a checkpoint's tensors in place. A refusal leaves them as they were.
+
+        Args:
+            w13: uint8 [E, 2N, K/2]: N gate rows and then N up rows, or in turns if `interleaved`.
+            w13_scale: uint8 [E, 2N, K/32].
+            w2: uint8 [E, K, N/2].
+            w2_scale: uint8 [E, K, N/32].
+            precision: of the activations. `auto` is FP8 if that keeps every weight exact.
+            backend: `auto` is the tuned kernels for CUDA tensors, and the reference on the CPU.
+        """
+        checkpoint = Checkpoint(
+            w13, w13_scale, w2, w2_scale, w13_bias, w2_bias, top_k=top_k, interleaved=interleaved
+        )
+        return cls.from_checkpoint(checkpoint, activation, precision, backend)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        checkpoint: Checkpoint,
+        activation: Activation,
+        precision: Precision | Literal["auto"],
+        backend: Backend | Literal["auto"],
+    ) -> Self:
+        """`from_mxfp4`, for a caller that first had to ask the weights which precision fits."""
+        backend = _choose_backend(backend, checkpoint.device)
+        geometry = replace(checkpoint.geometry, precision=checkpoint.resolve(precision))
+        gate_up, down = checkpoint.pack(geometry.precision)
+        return cls(PackedLayer(geometry, activation, gate_up, down), backend)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The packed tensors, for an engine to own: all contiguous, with experts first."""
+        return {
+            f"{prefix}_{field.name}": tensor
+            for prefix, projection in (("w13", self.layer.gate_up), ("w2", self.layer.down))
+            for field in fields(Projection)
+            if (tensor := getattr(projection, field.name)) is not None
+        }
+
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Self:
+        """The same layer around other storage for its `tensors()`, which is not copied."""
+        projections: dict[str, dict[str, torch.Tensor]] = {"w13": {}, "w2": {}}
+        device = next(iter(tensors.values()), self).device
+        for name, packed in self.tensors().items():
+            if name not in tensors or not checks.is_dense(tensors[name]):
+                raise Refusal(
+                    f"{name} is missing, strided or unaligned",
+                    "every entry of tensors(), contiguous and aligned to 16 bytes",
+                    "pass a contiguous copy of each",
+                )
+            checks.require(name, tensors[name], (packed.dtype,), packed.shape, device)
+            prefix, field = name.split("_")
+            projections[prefix][field] = tensors[name]
+        gate_up, down = (Projection(**parts) for parts in projections.values())
+        backend = self.backend if device == self.device else "auto"
+        return type(self)(replace(self.layer, gate_up=gate_up, down=down), backend)
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_map: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        workspace: Workspace | None = None,
+        *,
+        plan: Plan | None = None,
+    ) -> torch.Tensor:
+        """For each row of x, the weighted sum of its experts' outputs.
+
+        Args:
+            x: bf16 [M, K].
+            topk_ids: int32 or int64 [M, top_k]. An id of -1 adds nothing.
+            topk_weights: float [M, top_k].
+            expert_map: for each id, its expert on this device, or -1.
+            out: bf16 [M, K], to hold the result.
+            workspace: scratch to use in place of this layer's own.
+            plan: tile shapes to use in place of the built-in choice.
+        """
+        workspace = workspace or self.workspace
+        self._check(x, topk_ids, topk_weights, expert_map, out, workspace)
+        if out is None:
+            out = x.new_empty(x.shape)
+        if not len(x):
+            return out
+        batch = Batch(
+            checks.dense(x.detach()),
+            topk_ids.contiguous(),
+            topk_weights.detach().contiguous(),
+            None if expert_map is None else expert_map.contiguous(),
+            out if checks.is_dense(out) else x.new_empty(x.shape),
+            workspace.fault,
+        )
+        if self.backend == "reference":
+            reference.run(self.layer, batch)
+        else:
+            self._launch(batch, workspace, plan)
+        return out if batch.out is out else out.copy_(batch.out)
+
+    def warm(self, rows: int, workspace: Workspace, expert_map: torch.Tensor | None = None) -> None:
+        """Reserve scratch for `rows` tokens, and compile every kernel that a call can need.
+
+        That covers calls with int32 ids and float32 weights.
+        """
+        if self.backend == "reference":
+            return
+        from dsv41_moe.kernels.moe.stages.route import sort_thresholds
+
+        geometry = self.geometry
+        rows = min(rows, workspace.reserve(geometry, rows).rows)
+        plans = all_plans(geometry)
+        cases = [(1, plan) for plan in plans]
+        cases += [(count, plans[0]) for count in sort_thresholds(geometry.top_k) if count <= rows]
+        for count, plan in cases:
+            x = torch.zeros(count, geometry.hidden, dtype=torch.bfloat16, device=self.device)
+            ids = x.new_full((count, geometry.top_k), -1, dtype=torch.int32)
+            self(x, ids, ids.float(), expert_map, workspace=workspace, plan=plan)
+
+    def _launch(self, batch: Batch, workspace: Workspace, plan: Plan | None) -> None:
+        from dsv41_moe.kernels.moe.hopper import launch  # only a GPU needs Triton
+
+        rows = len(batch.tokens)
+        with torch.cuda.device(self.device):
+            buffers = workspace.reserve(self.geometry, rows)
+            for start in range(0, rows, buffers.rows):
+                chunk = batch if rows <= buffers.rows else batch.chunk(start, buffers.rows)
+                launch.run(self.layer, chunk, buffers, plan or self._choose_plan(chunk))
+
+    def _choose_plan(self, batch: Batch) -> Plan:
+        rows = len(batch.tokens)
+        if batch.expert_map is not None:  # only this device's share of the routes stays
+            rows = rows * self.geometry.experts // max(1, len(batch.expert_map))
+        return choose_plan(self.geometry, rows)
+
+    def _check(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        out: torch.Tensor | None,
+        workspace: Workspace,
+    ) -> None:
+        device = self.device
+        checks.require("x", x, (torch.bfloat16,), (None, self.geometry.hidden), device)
+        routes = (len(x), self.geometry.top_k)
+        checks.require("topk_ids", topk_ids, checks.INDICES, routes, device)
+        checks.require("topk_weights", topk_weights, checks.FLOATS, routes, device)
+        if expert_map is not None:
+            checks.require("expert_map", expert_map, checks.INDICES, (None,), device)
+        if workspace.device != device:
+            raise Refusal(
+                f"the workspace is on {workspace.device}",
+                f"one on {device}, with the weights",
+                "make a Workspace for each device",
+            )
+        if out is not None:
+            checks.require("out", out, (torch.bfloat16,), x.shape, device)
+        scratch = workspace.scratch
+        for name, tensor in (("x", x), ("out", out)):
+            if tensor is not None and 0 <= tensor.data_ptr() - scratch.data_ptr() < len(scratch):
+                raise Refusal(
+                    f"{name} lies in the workspace's scratch",
+                    "memory that the call does not overwrite on its way",
+                    f"allocate {name} apart",
+                )

@@ -1,0 +1,1 @@
+"""The GEMMs for Hopper, in Gluon."""

@@ -1,0 +1,52 @@
+"""The weighted sum of each token's experts, in slot order."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from dsv41_moe.kernels.moe.call import Batch
+from dsv41_moe.kernels.moe.workspace import Buffers
+
+_COLUMNS = 1024
+
+
+@triton.jit(do_not_specialize_on_alignment=["weights"])
+def _combine(
+    partials: tl.tensor,
+    route_experts: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    gdc_launch_dependents()
+    token = tl.program_id(0) // tl.cdiv(HIDDEN, COLUMNS)
+    columns = tl.program_id(0) % tl.cdiv(HIDDEN, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < HIDDEN
+    first = token * TOP_K
+    served, factors = (), ()
+    for slot in tl.static_range(TOP_K):
+        served += (tl.load(route_experts + first + slot, cache_modifier=".cg") >= 0,)
+        factors += (tl.load(weights + first + slot).to(tl.float32),)
+    gdc_wait()
+    total = tl.zeros([COLUMNS], tl.float32)
+    for slot in tl.static_range(TOP_K):
+        partial = tl.load(partials + (first + slot) * HIDDEN + columns, inside & served[slot], 0.0)
+        total = tl.fma(tl.where(served[slot], factors[slot], 0.0), partial.to(tl.float32), total)
+    tl.store(out + token * HIDDEN + columns, total.to(tl.bfloat16), inside)
+
+
+def combine(batch: Batch, buffers: Buffers) -> None:
+    """Sum `buffers.partials` into `batch.out`. A route with no expert here adds nothing."""
+    rows, hidden = batch.out.shape
+    _combine[(rows * triton.cdiv(hidden, _COLUMNS),)](
+        buffers.partials,
+        buffers.route_experts,
+        batch.topk_weights,
+        batch.out,
+        hidden,
+        batch.topk_ids.shape[1],
+        _COLUMNS,
+        launch_pdl=True,
+    )

@@ -1,0 +1,64 @@
+"""Which tile shapes run a call. Plans differ in speed alone: all give the same bits."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from dsv41_moe.kernels.plans.geometry import Geometry, Precision
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How one GEMM is cut into thread blocks."""
+
+    rows: int
+    """Weight rows of a block: a power of two, and at least 16 for each warp."""
+    depth: int
+    """Columns of one pipeline step: a power of two from 64."""
+    stages: int
+    """Steps that the ring in shared memory holds."""
+    warps: int = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The launches of one call."""
+
+    tokens: int
+    """The most tokens of one expert in a tile: a power of two from 8 to 128."""
+    gate_up: Tiling
+    down: Tiling
+
+
+# Each plan serves up to a load: the mean number of tokens for an expert. Tiles are several times
+# wider than that, since routing is skewed. Light loads give few blocks, so those are short and deep.
+_LOADS = (0.05, 0.25, 0.9, 3, 12, 80)
+_PLANS: dict[Precision, tuple[Plan, ...]] = {
+    "fp8": (
+        Plan(8, Tiling(64, 512, 3), Tiling(64, 256, 3)),
+        Plan(8, Tiling(64, 256, 3), Tiling(128, 128, 4)),
+        Plan(8, Tiling(64, 256, 5), Tiling(128, 128, 3)),
+        Plan(16, Tiling(64, 256, 4), Tiling(256, 64, 4)),
+        Plan(32, Tiling(128, 128, 4), Tiling(256, 64, 4)),
+        Plan(64, Tiling(128, 256, 3), Tiling(128, 128, 3)),
+        Plan(128, Tiling(128, 128, 3), Tiling(128, 128, 3)),
+    ),
+    "bf16": (
+        Plan(8, Tiling(64, 256, 4), Tiling(64, 512, 3)),
+        Plan(8, Tiling(64, 256, 4), Tiling(64, 256, 4)),
+        Plan(8, Tiling(128, 128, 4), Tiling(128, 128, 4)),
+        Plan(16, Tiling(128, 128, 4), Tiling(128, 128, 4)),
+        Plan(32, Tiling(128, 128, 4), Tiling(128, 128, 4)),
+        Plan(64, Tiling(128, 64, 4), Tiling(128, 128, 3)),
+        Plan(128, Tiling(128, 64, 4), Tiling(128, 64, 4)),
+    ),
+}
+
+
+def all_plans(geometry: Geometry) -> tuple[Plan, ...]:
+    """Every plan that `choose_plan` can return for this layer."""
+    return _PLANS[geometry.precision]
+
+
+def choose_plan(geometry: Geometry, rows: int) -> Plan:
+    """The built-in choice for `rows` tokens."""
+    return all_plans(geometry)[bisect_left(_LOADS, rows * geometry.top_k / geometry.experts)]

@@ -1,0 +1,32 @@
+from importlib.util import find_spec
+
+import pytest
+import torch
+from hypothesis import settings
+
+from dsv41_moe.kernels.moe import has_kernels
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    missing = {
+        "gpu": None if has_kernels(torch.device("cuda")) else "needs a Hopper GPU",
+        "engine": None if find_spec("vllm") else "needs vLLM",
+    }
+    for item in items:
+        for marker, reason in missing.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The reference backend, and then the tuned kernels."""
+    return request.param
+
+
+@pytest.fixture(scope="session", params=["fp8", "bf16"])
+def precision(request):
+    return request.param

@@ -1,0 +1,36 @@
+"""Gluon has no interpreter: without a GPU, its kernels are compiled and their resources read."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from dsv41_moe.kernels.plans import Geometry
+from tests.kernels import offline
+
+HOPPER_SHARED_BYTES = 227 << 10
+LAYERS = {
+    "v41-tp4": (Geometry(384, 5120, 576, 6, "fp8"), False),
+    "v41-tp8": (Geometry(384, 5120, 288, 6, "fp8"), False),
+    "v4-tp4": (Geometry(256, 4096, 512, 6, "fp8"), False),
+    "oss120": (Geometry(128, 2880, 2880, 4, "bf16"), True),
+    "draft-bf16": (Geometry(128, 5120, 288, 3, "bf16"), False),
+    "odd-fp8": (Geometry(70, 224, 96, 16, "fp8"), True),
+}
+
+
+@pytest.fixture(scope="module")
+def builds():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
+        yield {name: processes.submit(offline.compile_all, *layer) for name, layer in LAYERS.items()}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_kernel_compiles_for_hopper_with_no_spills(builds, name):
+    kernels = builds[name].result()
+    gemms = [kernel for kernel in kernels if kernel["name"] == "grouped_gemm"]
+    assert len(gemms) >= 12
+    operand = {"fp8": "e4m3", "bf16": "bf16"}[LAYERS[name][0].precision]
+    assert all(kernel["wgmma"] == {operand} for kernel in gemms)
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert max(kernel["shared"] for kernel in kernels) <= HOPPER_SHARED_BYTES

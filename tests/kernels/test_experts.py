@@ -1,0 +1,233 @@
+"""What a call means, on the reference backend and on the tuned kernels alike."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dsv41_moe.kernels.moe import Activation, Experts, Refusal, Workspace
+from tests import oracle
+from tests.kernels.helpers import convert, same_bits
+
+EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 12, 320, 288, 3
+
+
+@pytest.fixture(scope="module")
+def tensors(device):
+    return oracle.checkpoint(EXPERTS, HIDDEN, INTERMEDIATE, device=device)
+
+
+@pytest.fixture(scope="module")
+def experts(tensors, precision):
+    return convert(tensors, TOP_K, precision=precision)
+
+
+@pytest.fixture
+def call(device):
+    return oracle.inputs(100, HIDDEN, EXPERTS, TOP_K, device=device)
+
+
+def assert_right(got, experts, tensors, *call, activation=oracle.DEEPSEEK):
+    wanted = oracle.layer(tensors, activation, *call)
+    assert oracle.error(got, wanted) < oracle.ERROR_BOUND[experts.precision]
+
+
+@given(
+    count=st.integers(1, 20),
+    hidden=st.sampled_from([32, 96, 160, 256]),
+    intermediate=st.sampled_from([32, 96, 192, 288]),
+    rows=st.integers(16, 50),
+    activation=st.sampled_from([oracle.SWIGLU, oracle.DEEPSEEK, oracle.GPT_OSS]),
+    bias=st.booleans(),
+    data=st.data(),
+)
+def test_reference_on_odd_shapes(precision, count, hidden, intermediate, rows, activation, bias, data):
+    top_k, seed = data.draw(st.integers(1, count)), data.draw(st.integers(0, 1000))
+    tensors = oracle.checkpoint(count, hidden, intermediate, bias=bias, seed=seed)
+    experts = convert(tensors, top_k, activation, precision=precision)
+    call = oracle.inputs(rows, hidden, count, top_k, seed=seed)
+    assert experts.backend == "reference"
+    assert_right(experts(*call), experts, tensors, *call, activation=activation)
+
+
+@pytest.mark.parametrize(
+    ("count", "hidden", "intermediate", "top_k"),
+    [(1, 32, 32, 1), (5, 96, 96, 2), (40, 736, 192, 16), (1100, 64, 160, 9)],
+)
+def test_awkward_shapes_with_bias(device, precision, count, hidden, intermediate, top_k):
+    tensors = oracle.checkpoint(count, hidden, intermediate, bias=True, device=device)
+    experts = convert(tensors, top_k, oracle.GPT_OSS, precision=precision)
+    call = oracle.inputs(70, hidden, count, top_k, device=device)
+    got = experts(*call)
+    assert_right(got, experts, tensors, *call, activation=oracle.GPT_OSS)
+    assert same_bits(experts(*(part[:1] for part in call)), got[:1])
+
+
+@pytest.mark.parametrize("activation", [oracle.DEEPSEEK, oracle.GPT_OSS, (3.0, 0.5, -2.0)])
+def test_each_layer_has_its_own_activation(tensors, precision, call, activation):
+    x, ids, weights = call
+    loud = (8 * x, ids, weights)
+    experts = convert(tensors, TOP_K, activation, precision=precision)
+    got = experts(*loud)
+    assert oracle.error(got, oracle.layer(tensors, activation, *loud)) < (
+        0.1 if precision == "fp8" else 0.004  # what survives a clamp has the error of what did not
+    )
+    assert oracle.error(got, oracle.layer(tensors, oracle.SWIGLU, *loud)) > 0.5
+
+
+def test_a_row_has_the_same_bits_alone_and_in_any_batch(experts, call):
+    whole = experts(*call)
+    for rows in (slice(0, 1), slice(99, 100), slice(3, 10), slice(11, 72)):
+        assert same_bits(experts(*(part[rows] for part in call)), whole[rows])
+
+
+@pytest.mark.parametrize("rows", [5, 40, 100])
+def test_ids_of_minus_one_add_nothing(experts, tensors, call, rows):
+    x, ids, weights = (part[:rows] for part in call)
+    ids[0], ids[1::2, 1] = -1, -1
+    weights[ids < 0] = torch.nan
+    got = experts(x, ids, weights)
+    assert not got[0].any()
+    assert_right(got, experts, tensors, x, ids, weights)
+    assert not experts(x, torch.full_like(ids, -1), weights).any()
+    assert not experts.workspace.fault.item()
+
+
+def test_no_rows(experts, call):
+    assert experts(*(part[:0] for part in call)).shape == (0, HIDDEN)
+
+
+@pytest.mark.parametrize("rows", [8, 100])
+def test_every_slot_on_one_expert(experts, tensors, call, rows):
+    x, ids, weights = (part[:rows] for part in call)
+    ids.fill_(EXPERTS - 1)
+    assert_right(experts(x, ids, weights), experts, tensors, x, ids, weights)
+
+
+@pytest.mark.parametrize("rows", [8, 100])
+def test_an_expert_map_keeps_this_devices_share(experts, tensors, device, rows):
+    expert_map = torch.full((3 * EXPERTS,), -1, dtype=torch.int32, device=device)
+    expert_map[1::3] = torch.arange(EXPERTS).flip(0)
+    x, ids, weights = oracle.inputs(rows, HIDDEN, 3 * EXPERTS, TOP_K, device=device)
+    ids[0, 0] = -1
+    local = torch.where(ids < 0, -1, expert_map[ids])
+    assert_right(experts(x, ids, weights, expert_map), experts, tensors, x, local, weights)
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("bad", [EXPERTS, -2, 2**32])
+def test_an_id_that_names_no_expert_sets_the_fault_word(experts, call, device, bad, mapped):
+    x, ids, weights = call
+    expert_map = torch.arange(EXPERTS, device=device) if mapped else None
+    workspace, ids = Workspace(device), ids.long()
+    ids[7, 1] = -1
+    wanted = experts(x, ids, weights, expert_map, workspace=workspace)
+    assert not workspace.fault.item()
+    ids[7, 1] = bad
+    assert same_bits(experts(x, ids, weights, expert_map, workspace=workspace), wanted)
+    assert workspace.fault.item()
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_harms_no_other(experts, call, poison):
+    x, ids, weights = call
+    clean = experts(x, ids, weights)
+    x[4], ids[4] = poison, 0
+    got = experts(x, ids, weights)
+    others = torch.arange(len(x)) != 4
+    assert same_bits(got[others], clean[others])
+    assert got[4].isnan().all()
+
+
+def test_rows_of_zeros_and_of_tiny_values_give_zeros(experts, call):
+    x, ids, weights = call
+    x[0], x[1], x[2] = 0, 1e-38, 1e-40
+    assert not experts(x, ids, weights)[:3].any()
+
+
+def test_scales_far_apart_stay_exact_in_bf16(tensors, call):
+    tensors = tensors | {"w13_scale": tensors["w13_scale"].clone()}
+    tensors["w13_scale"][:, :, 1:] -= 40
+    x, ids, weights = call
+    x[:, 32:] *= 2.0**40  # so that the small groups matter as much as the large one
+    experts = convert(tensors, TOP_K)
+    assert experts.precision == "bf16"
+    assert_right(experts(x, ids, weights), experts, tensors, x, ids, weights)
+
+
+def test_fp8_holds_its_whole_window_of_scales(device, call):
+    tensors = oracle.checkpoint(EXPERTS, HIDDEN, INTERMEDIATE, device=device)
+    tensors["w13_scale"][:, :, 0], tensors["w13_scale"][:, :, 1:] = 134, 123
+    x, ids, weights = call
+    x[:, :32] = 0  # only the groups at the bottom of the window count
+    experts = convert(tensors, TOP_K, precision="fp8")
+    assert_right(experts(x, ids, weights), experts, tensors, x, ids, weights)
+
+
+def test_strided_unaligned_and_otherwise_typed_inputs(experts, call):
+    x, ids, weights = call
+    weights = weights.bfloat16()
+    wanted = experts(x, ids, weights.float())
+    unaligned = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    strided, out = (x.new_empty(HIDDEN, len(x)).T for _ in range(2))
+    assert same_bits(experts(unaligned, ids.long(), weights), wanted)
+    assert experts(strided.copy_(x), ids.T.contiguous().T, weights, out=out) is out
+    assert same_bits(out.contiguous(), wanted)
+    assert same_bits(experts(x, ids, weights, out=x), wanted)
+
+
+def test_a_layer_is_rebuilt_around_tensors_that_an_engine_owns(experts, call):
+    owned = {name: tensor.clone() for name, tensor in experts.tensors().items()}
+    assert all(len(tensor) == EXPERTS for tensor in owned.values())
+    rebuilt = experts.with_tensors(owned)
+    assert same_bits(rebuilt(*call), experts(*call))
+    owned["w2_codes"].zero_()
+    assert not rebuilt(*call).any()
+    del owned["w13_exponents"]
+    with pytest.raises(Refusal, match="w13_exponents is missing"):
+        experts.with_tensors(owned)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("x", lambda x: x.half()),
+        ("x", lambda x: x[:, :64]),
+        ("topk_ids", lambda ids: ids[:, :2]),
+        ("topk_ids", lambda ids: ids.float()),
+        ("topk_weights", lambda weights: weights[1:]),
+        ("topk_weights", lambda weights: weights.to("meta")),
+    ],
+)
+def test_inputs_that_would_be_misread_are_refused(experts, call, name, spoil):
+    arguments = dict(zip(("x", "topk_ids", "topk_weights"), call, strict=True))
+    with pytest.raises(Refusal, match=f"refuses: {name} is "):
+        experts(**arguments | {name: spoil(arguments[name])})
+
+
+def test_an_output_inside_the_scratch_is_refused(experts, call, device):
+    workspace = Workspace(device)
+    out = workspace.reserve(experts.geometry, 100).partials[: 100 * HIDDEN].view(100, HIDDEN)
+    with pytest.raises(Refusal, match="out lies in the workspace's scratch"):
+        experts(*call, out=out, workspace=workspace)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"top_k": 33}, "the top-k is 33"),
+        ({"w2": torch.zeros(2, 64, 24, dtype=torch.uint8)}, "the intermediate size is 48"),
+        ({"w13_scale": torch.ones(2, 64, 2)}, "w13_scale is torch.float32"),
+        ({"w2_bias": torch.ones(2, 32)}, r"w2_bias is torch.float32 \[2, 32\]"),
+        ({"backend": "hopper"}, "the weights are on cpu"),
+    ],
+)
+def test_malformed_layers_are_refused(change, message):
+    with pytest.raises(Refusal, match=message):
+        Experts.from_mxfp4(**oracle.checkpoint(2, 64, 32) | {"top_k": 1} | change)
+
+
+@pytest.mark.parametrize("arguments", [(0.0,), (torch.nan,), (7.0, torch.inf)])
+def test_a_meaningless_activation_is_refused(arguments):
+    with pytest.raises(Refusal, match="a positive limit"):
+        Activation(*arguments)

@@ -1,0 +1,171 @@
+"""What only the tuned kernels have: plans, scratch, chunks, graphs and compilation."""
+
+import pytest
+import torch
+import triton
+
+from dsv41_moe.kernels.moe import Experts, Workspace
+from dsv41_moe.kernels.plans import all_plans, scratch_bytes
+from tests import oracle
+from tests.kernels.helpers import convert, same_bits
+
+pytestmark = pytest.mark.gpu
+
+# Long enough for every ring to wrap, with a short first step and a partial last block.
+EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 24, 2272, 608, 4
+
+
+@pytest.fixture(scope="module")
+def tensors():
+    return oracle.checkpoint(EXPERTS, HIDDEN, INTERMEDIATE, bias=True, device="cuda")
+
+
+@pytest.fixture(scope="module")
+def experts(tensors, precision):
+    return convert(tensors, TOP_K, oracle.GPT_OSS, precision=precision)
+
+
+def inputs(rows, seed=0):
+    return oracle.inputs(rows, HIDDEN, EXPERTS, TOP_K, seed=seed, device="cuda")
+
+
+def test_every_plan_gives_the_same_bits_and_they_match_the_reference(experts, tensors):
+    call = inputs(700)
+    whole = experts(*call)
+    reference = convert(
+        tensors, TOP_K, oracle.GPT_OSS, precision=experts.precision, backend="reference"
+    )
+    assert experts.backend == "hopper"
+    # FP8 wgmma keeps about 14 bits of a sum, which moves a few roundings of the activations.
+    assert oracle.error(whole, reference(*call)) < (0.015 if experts.precision == "fp8" else 0.001)
+    for plan in all_plans(experts.geometry):
+        for rows in (1, 7, 50, 700):
+            assert same_bits(experts(*(part[:rows] for part in call), plan=plan), whole[:rows]), plan
+
+
+def test_small_integers_are_exact_under_every_plan(tensors, precision):
+    """With alpha 0 the sigmoid is one half, and no sum is long enough to round."""
+    generator = torch.Generator("cuda").manual_seed(0)
+    integers = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
+    for name in ("w13", "w2"):
+        integers[name] = tensors[name] & 0xAA  # 0, 1 and -1
+        integers[f"{name}_scale"].random_(126, 128, generator=generator)
+    x, ids, weights = inputs(700)
+    x = x.sign() * (x.abs() > 2.8)
+    call = (x, ids, torch.ones_like(weights))
+    experts, reference = (
+        convert(integers, TOP_K, (None, 0.0, 0.0), precision=precision, backend=backend)
+        for backend in ("hopper", "reference")
+    )
+    wanted = reference(*call)
+    assert wanted.count_nonzero() > 0.9 * wanted.numel()
+    for plan in all_plans(experts.geometry):
+        assert torch.equal(experts(*call, plan=plan), wanted), plan
+
+
+def test_a_thousand_calls_of_any_size_give_their_rows_bits(experts):
+    call = inputs(600)
+    whole = experts(*call)
+    ends = torch.randint(0, 601, (1000, 2), generator=torch.Generator().manual_seed(0))
+    for start, stop in ends.sort().values.tolist():
+        rows = slice(start, start + 1 + (stop - start) ** 2 // 600)
+        assert same_bits(experts(*(part[rows] for part in call)), whole[rows])
+
+
+@pytest.mark.parametrize("rows", [1, 33, 301])
+def test_dirty_scratch_changes_nothing_and_nothing_is_written_outside(experts, rows):
+    x, ids, weights = inputs(rows)
+    ids[0, 1] = -1
+    wanted = experts(x, ids, weights)
+    size, guard = scratch_bytes(experts.geometry, rows), 4096
+    arena = torch.full((size + 2 * guard,), 0xFF, dtype=torch.uint8, device="cuda")
+    workspace = Workspace(limit=size)
+    workspace.scratch = arena[guard:-guard]
+    padded = x.new_full((rows + 2, HIDDEN), 7)
+    assert same_bits(experts(x, ids, weights, out=padded[1:-1], workspace=workspace), wanted)
+    assert (arena[guard:-guard] != 0xFF).any()
+    assert (torch.cat([arena[:guard], arena[-guard:]]) == 0xFF).all()
+    assert (padded[[0, -1]] == 7).all()
+
+
+def test_a_small_scratch_runs_in_chunks(experts):
+    call = inputs(1000)
+    workspace = Workspace(limit=scratch_bytes(experts.geometry, 77))
+    assert same_bits(experts(*call, workspace=workspace), experts(*call))
+    assert workspace.scratch.nbytes == workspace.limit
+
+
+def test_more_rows_than_32_bits_can_index(experts):
+    call = inputs(500)
+    repeats = 2**31 // (500 * TOP_K * HIDDEN) + 2
+    got = experts(*(part.repeat(repeats, 1) for part in call), workspace=Workspace(limit=8 << 30))
+    assert (got.view(repeats, 500, HIDDEN) == experts(*call)).all()
+
+
+def test_an_expert_that_starts_past_four_gibibytes():
+    count = 2**32 // (HIDDEN * INTERMEDIATE) + 2
+    tensors = oracle.checkpoint(count, HIDDEN, INTERMEDIATE, device="cuda")
+    last = {name: tensor[-EXPERTS:].clone() for name, tensor in tensors.items()}
+    experts = Experts.from_mxfp4(**tensors, top_k=TOP_K, precision="bf16")
+    x, ids, weights = inputs(20)
+    got = experts(x, count - 1 - ids, weights)
+    wanted = oracle.layer(last, oracle.SWIGLU, x, EXPERTS - 1 - ids, weights)
+    assert oracle.error(got, wanted) < oracle.ERROR_BOUND["bf16"]
+
+
+@pytest.mark.parametrize("rows", [1, 40, 300])
+def test_a_graph_replays_new_inputs_even_after_the_scratch_has_grown(experts, rows):
+    workspace, call = Workspace(), inputs(rows)
+    experts(*call, workspace=workspace)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = experts(*call, workspace=workspace)
+    old_size = workspace.scratch.nbytes
+    experts(*inputs(1000), workspace=workspace)
+    bystander = torch.zeros(old_size, dtype=torch.uint8, device="cuda")
+    for seed in (1, 2):
+        for static, fresh in zip(call, inputs(rows, seed), strict=True):
+            static.copy_(fresh)
+        graph.replay()
+        assert same_bits(out, experts(*call))
+    assert not bystander.any()
+
+
+@pytest.mark.parametrize("rows", [2, 90])
+def test_layers_share_a_scratch_back_to_back(experts, rows):
+    """In a graph, each call starts while the one before it is still running."""
+    other = convert(oracle.checkpoint(7, HIDDEN, 96, device="cuda"), TOP_K)
+    x, ids, weights = inputs(rows)
+    calls = [(experts, ids), (other, ids % 7), (other, ids * 0 - 1), (experts, ids.flip(0))] * 4
+
+    def chain(workspace):
+        states = [x]
+        for layer, routes in calls:
+            states.append(layer(states[-1], routes, weights, workspace=workspace))
+        return torch.stack(states)
+
+    wanted, shared, graph = chain(None), Workspace(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(shared)
+    for _ in range(20):
+        graph.replay()
+        assert same_bits(got, wanted)
+
+
+def test_after_warming_no_call_compiles_allocates_scratch_or_waits(precision, monkeypatch):
+    experts = convert(oracle.checkpoint(200, 128, 64, device="cuda"), 2, precision=precision)
+    workspace = Workspace()
+    experts.warm(9000, workspace)
+    scratch, compiled = workspace.scratch, []
+    call = oracle.inputs(9001, 128, 200, 2, device="cuda")
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **kernel: compiled.append(kernel)
+    )
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for rows in (1, 2, 8, 16, 17, 64, 128, 129, 999, 4096, 9000):
+            experts(*(part[1 : 1 + rows] for part in call), workspace=workspace)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not compiled
+    assert workspace.scratch is scratch
