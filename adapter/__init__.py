@@ -1,0 +1,1 @@
+"""Everything between the kernels and a serving engine, and the commands."""

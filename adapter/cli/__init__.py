@@ -1,0 +1,1 @@
+"""The dsv41-moe command."""

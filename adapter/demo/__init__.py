@@ -1,0 +1,1 @@
+"""A small MXFP4 model served by the real engine, and checked against transformers."""

@@ -1,0 +1,82 @@
+"""What our commands need of a serving engine."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+
+from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.adapter.status import ModelReport
+
+
+class Generation(NamedTuple):
+    tokens: list[int]
+    prompt_logprobs: list[float]
+    """Of each token of the prompt but the first."""
+    ranks: list[ModelReport]
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """An expert layer outside any model. The family decides the format and the activation."""
+
+    family: Literal["deepseek", "gpt-oss", "plain"]
+    experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+
+
+class Weights(NamedTuple):
+    """A layer's checkpoint tensors, as `Experts.from_mxfp4` takes them: gates, and then ups."""
+
+    w13: torch.Tensor
+    w13_scale: torch.Tensor
+    w2: torch.Tensor
+    w2_scale: torch.Tensor
+    w13_bias: torch.Tensor | None = None
+    w2_bias: torch.Tensor | None = None
+
+
+class Routed(NamedTuple):
+    """The inputs of one call. The top-k of the logits, under a softmax, give ids and weights."""
+
+    tokens: torch.Tensor
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor
+    logits: torch.Tensor
+
+
+class LoadedLayer(NamedTuple):
+    kernels: str
+    """Their name."""
+    precision: str
+    """Of our activations; empty for stock kernels."""
+    bind: Callable[[Routed], Callable[[], torch.Tensor]]
+    """Does whatever must not be timed, and returns the call."""
+    weight_bytes: int
+
+
+class Engine(Protocol):
+    """An engine's driver. All but `environment` must run in a process that has that environment."""
+
+    name: str
+
+    def environment(self, *, gpu: bool) -> dict[str, str]:
+        """Variables for a process that runs the engine; a refusal if it is not installed."""
+
+    def generate(
+        self, model: Path, prompt: Sequence[int], count: int, *, tensor_parallel: int = 1
+    ) -> Generation:
+        """Start the engine on a model, and take `count` greedy tokens from it."""
+
+    def single_layers(self, max_tokens: int) -> AbstractContextManager[object]:
+        """The state that the engine's layers need to be built and called with no model."""
+
+    def load_layer(
+        self, shape: LayerShape, weights: Weights, settings: Settings | None
+    ) -> LoadedLayer:
+        """The engine's own layer, on our kernels under `settings`, or on stock ones if None."""

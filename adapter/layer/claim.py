@@ -1,0 +1,82 @@
+"""Whether we can take a layer, decided before its weights are loaded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from dsv41_moe.adapter.settings import SWITCH, Settings
+from dsv41_moe.kernels.moe import Activation, Refusal, has_kernels
+from dsv41_moe.kernels.plans import Geometry
+
+
+class Obstacle(NamedTuple):
+    """Why a layer cannot be ours, in the three parts of a refusal."""
+
+    found: str
+    required: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """What an engine says of an MXFP4 expert layer, with sizes as they are on this rank."""
+
+    name: str
+    experts: int
+    hidden: int
+    intermediate: int
+    top_k: int
+    activation: Activation
+    interleaved: bool
+    """Gate and up rows take turns."""
+    trained_with_fp8: bool
+    dtype: torch.dtype
+    device: torch.device
+    max_tokens: int
+    captures_graphs: bool
+
+
+def refusal(name: str, obstacle: Obstacle) -> Refusal:
+    """A refusal of the named layer, whose remedy includes the way back to stock kernels."""
+    way_back = f"set {SWITCH}=0 to serve on the engine's own kernels"
+    remedy = f"{obstacle.remedy}, or {way_back}" if obstacle.remedy else way_back
+    return Refusal(f"layer {name}: {obstacle.found}", obstacle.required, remedy)
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Turn a refusal by the kernels, which know no names, into one of this layer."""
+    try:
+        yield
+    except Refusal as error:
+        raise refusal(name, Obstacle(error.found, error.required, error.remedy)) from None
+
+
+def _obstacles(spec: LayerSpec, settings: Settings) -> Iterator[Obstacle]:
+    on_gpu = spec.device.type == "cuda"
+    if spec.dtype != torch.bfloat16:
+        yield Obstacle(f"activations are {spec.dtype}", "bfloat16", "pass --dtype bfloat16")
+    if settings.backend == "auto" and not has_kernels(spec.device):
+        device = torch.cuda.get_device_name(spec.device) if on_gpu else spec.device.type
+        yield Obstacle(
+            f"the device is {device}",
+            "a Hopper GPU (compute capability 9.0)",
+            "serve on an H100 or H200",
+        )
+    if settings.backend == "reference" and on_gpu and spec.captures_graphs:
+        yield Obstacle(
+            f"{SWITCH}_BACKEND=reference waits for the device, and CUDA graphs are on",
+            "eager execution for the reference backend",
+            f"turn CUDA graphs off, unset {SWITCH}_BACKEND",
+        )
+
+
+def claim(spec: LayerSpec, settings: Settings) -> None:
+    """Refuse a layer that our kernels cannot serve."""
+    for obstacle in _obstacles(spec, settings):
+        raise refusal(spec.name, obstacle)
+    with naming(spec.name):
+        Geometry(spec.experts, spec.hidden, spec.intermediate, spec.top_k, "bf16")

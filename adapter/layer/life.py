@@ -1,0 +1,150 @@
+"""A claimed layer, from the engine's loader to its calls."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+
+from dsv41_moe.adapter.layer.claim import LayerSpec, Obstacle, claim, naming, refusal
+from dsv41_moe.adapter.settings import SWITCH, Settings
+from dsv41_moe.adapter.status import LayerReport, ModelReport
+from dsv41_moe.kernels.moe import Checkpoint, Experts, Workspace
+from dsv41_moe.kernels.moe.mxfp4 import NAN_SCALE
+from dsv41_moe.kernels.plans import Precision
+
+
+class Runtime:
+    """What the layers of a process share: the settings, and one scratch for each device."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._workspaces: WeakValueDictionary[torch.device, Workspace] = WeakValueDictionary()
+
+    def workspace(self, device: torch.device) -> Workspace:
+        workspace = self._workspaces.get(device)
+        if workspace is None:
+            workspace = self._workspaces[device] = Workspace(device, self.settings.scratch_mb << 20)
+        return workspace
+
+
+class Converted(NamedTuple):
+    experts: Experts
+    workspace: Workspace
+
+
+class Layer:
+    """Building one claims the layer, or refuses it."""
+
+    def __init__(self, spec: LayerSpec, runtime: Runtime) -> None:
+        claim(spec, runtime.settings)
+        self.spec = spec
+        self._runtime = runtime
+        self._converted: Converted | None = None
+
+    def _first_scales(
+        self, w13_scale: torch.Tensor, w2_scale: torch.Tensor
+    ) -> dict[str, torch.Tensor]:
+        """Every expert's first scale byte in each projection, which no shard's padding covers."""
+        up_row = 1 if self.spec.interleaved else self.spec.intermediate
+        return {"gate": w13_scale[:, 0, 0], "up": w13_scale[:, up_row, 0], "down": w2_scale[:, 0, 0]}
+
+    def mark_unloaded(self, w13_scale: torch.Tensor, w2_scale: torch.Tensor) -> None:
+        """Plant bytes for the loader to overwrite: engines do not notice weights left unfilled."""
+        for marks in self._first_scales(w13_scale, w2_scale).values():
+            marks.fill_(NAN_SCALE)
+
+    def convert(
+        self,
+        weights: Sequence[torch.Tensor],
+        biases: Sequence[torch.Tensor | None],
+        expert_map: torch.Tensor | None,
+        on_every_rank: Callable[[bool], bool],
+    ) -> dict[str, torch.Tensor]:
+        """Convert w13, its scales, w2 and its scales in place, and warm the kernels.
+
+        Returns the packed tensors, for the engine to own. `on_every_rank` tells whether a
+        condition holds on all the ranks that share this layer.
+        """
+        spec, settings = self.spec, self._runtime.settings
+        if self._converted is not None:
+            raise refusal(spec.name, RELOADING)
+        w13, w13_scale, w2, w2_scale = weights
+        w13_bias, w2_bias = biases
+        self._require_loaded(w13_scale, w2_scale)
+        with naming(spec.name):
+            checkpoint = Checkpoint(
+                w13,
+                w13_scale,
+                w2,
+                w2_scale,
+                w13_bias,
+                w2_bias,
+                top_k=spec.top_k,
+                interleaved=spec.interleaved,
+            )
+        precision = self._precision(checkpoint, on_every_rank)
+        with naming(spec.name):
+            experts = Experts.from_checkpoint(checkpoint, spec.activation, precision, settings.backend)
+            workspace = self._runtime.workspace(experts.device)
+            experts.warm(spec.max_tokens, workspace, expert_map)
+        self._converted = Converted(experts, workspace)
+        return experts.tensors()
+
+    def _require_loaded(self, w13_scale: torch.Tensor, w2_scale: torch.Tensor) -> None:
+        for projection, marks in self._first_scales(w13_scale, w2_scale).items():
+            if missing := (marks == NAN_SCALE).nonzero().flatten().tolist():
+                obstacle = Obstacle(
+                    f"the {projection} scales of {len(missing)} of its {len(marks)} experts, from "
+                    f"expert {missing[0]} on this rank, were never loaded or are NaN",
+                    "a checkpoint that has every expert tensor, under the name the model expects",
+                    "check the checkpoint's tensor names and that it is complete",
+                )
+                raise refusal(self.spec.name, obstacle)
+
+    def _precision(self, checkpoint: Checkpoint, on_every_rank: Callable[[bool], bool]) -> Precision:
+        asked = self._runtime.settings.precision
+        if asked == "auto":
+            allowed = self.spec.trained_with_fp8
+            return "fp8" if allowed and on_every_rank(checkpoint.fits("fp8")) else "bf16"
+        if asked == "fp8" and not checkpoint.fits("fp8"):
+            obstacle = Obstacle(
+                f"{SWITCH}_PRECISION is fp8, and a row's scales are too far apart for it",
+                "a precision that keeps every weight exact",
+                f"unset {SWITCH}_PRECISION",
+            )
+            raise refusal(self.spec.name, obstacle)
+        return asked
+
+    def converted(self, *held: torch.Tensor) -> Converted:
+        """The layer's kernels, given that the engine still holds their w13 and w2 as `held`."""
+        if self._converted is not None:
+            packed = self._converted.experts.layer
+            ours = (packed.gate_up.codes, packed.down.codes)
+            if all(a.data_ptr() == b.data_ptr() for a, b in zip(held, ours, strict=False)):
+                return self._converted
+        obstacle = Obstacle(
+            "its weights reached our kernels unconverted",
+            "weights that went through the engine's post-load step, and were not replaced since",
+            "load the model with one of the engine's own load formats",
+        )
+        raise refusal(self.spec.name, obstacle)
+
+    def report(self) -> LayerReport:
+        experts = self.converted().experts
+        size = sum(tensor.nbytes for tensor in experts.tensors().values())
+        return LayerReport(self.spec.name, experts.precision, experts.backend, size)
+
+
+RELOADING = Obstacle(
+    "its weights are being loaded a second time",
+    "weights that stay as they were converted at start-up",
+    "restart the server on the new weights",
+)
+
+
+def audit(model: str, layers: Sequence[Layer], layers_total: int) -> ModelReport:
+    """Report on a loaded model, or refuse it if a claimed layer was not converted."""
+    workspaces = {layer.converted().workspace for layer in layers}
+    scratch = sum(workspace.scratch.nbytes for workspace in workspaces)
+    return ModelReport(model, [layer.report() for layer in layers], layers_total, scratch)

@@ -1,0 +1,37 @@
+"""The expert layers of one model on one rank."""
+
+from collections import Counter
+
+import msgspec
+
+
+class LayerReport(msgspec.Struct, frozen=True):
+    name: str
+    precision: str
+    backend: str
+    weight_bytes: int
+
+
+class ModelReport(msgspec.Struct, frozen=True):
+    model: str
+    converted: list[LayerReport]
+    layers_total: int
+    """Expert layers in any format."""
+    scratch_bytes: int
+
+    @property
+    def backend(self) -> str:
+        return ", ".join(sorted({layer.backend for layer in self.converted})) or "none"
+
+    def summary(self) -> str:
+        """The start-up log's line."""
+        counts = Counter(layer.precision for layer in self.converted)
+        precision = " and ".join(
+            name if len(counts) == 1 else f"{name} in {count}" for name, count in counts.items()
+        )
+        caveat = " (slow: not the tuned kernels)" if "reference" in self.backend else ""
+        return (
+            f"dsv41-moe: {self.model}: {len(self.converted)} of {self.layers_total} expert layers "
+            f"converted, precision {precision}, backend {self.backend}{caveat}, "
+            f"scratch {self.scratch_bytes / 2**20:.0f} MiB"
+        )

@@ -1,0 +1,102 @@
+"""vLLM behind the Engine protocol. It is imported late, once its environment is set."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import msgspec
+
+from dsv41_moe.adapter.engine import Generation, LayerShape, LoadedLayer, Weights
+from dsv41_moe.adapter.settings import SWITCH, Settings
+from dsv41_moe.adapter.status import ModelReport
+from dsv41_moe.kernels.refusal import Refusal
+
+_EVERYWHERE = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # greedy decoding need not wait for it to compile
+}
+_ON_A_CPU = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    f"{SWITCH}_BACKEND": "reference",
+}
+
+
+def engine_arguments(tokens: int) -> dict[str, Any]:
+    """Arguments that start a small model quickly, for one request of `tokens` tokens."""
+    arguments: dict[str, Any] = {
+        "skip_tokenizer_init": True,
+        "max_model_len": tokens,
+        "max_num_batched_tokens": tokens,
+        "max_num_seqs": 1,
+        "kv_cache_memory_bytes": 256 << 20,
+        "gpu_memory_utilization": 0.05,
+        "worker_extension_cls": "dsv41_moe.adapter.vllm.reporter.Reporter",
+    }
+    if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+        return arguments | {
+            "worker_cls": "dsv41_moe.adapter.vllm.cpu.StandInWorker",
+            "enforce_eager": True,
+            "compilation_config": {"custom_ops": ["none"]},
+        }
+    if os.environ.get(f"{SWITCH}_BACKEND") == "reference":
+        return arguments | {"enforce_eager": True}
+    return arguments | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+
+
+class Vllm:
+    name = "vllm"
+
+    def environment(self, *, gpu: bool) -> dict[str, str]:
+        if find_spec("vllm") is None:
+            raise Refusal(
+                "vLLM is not installed",
+                "vLLM 0.36.0 in this Python",
+                "run `pip install '.[vllm]'` in a checkout of dsv41-moe",
+            )
+        return _EVERYWHERE | ({} if gpu else _ON_A_CPU)
+
+    def generate(
+        self, model: Path, prompt: Sequence[int], count: int, *, tensor_parallel: int = 1
+    ) -> Generation:
+        from vllm import LLM, SamplingParams
+
+        arguments = engine_arguments(len(prompt) + count)
+        engine = LLM(str(model), tensor_parallel_size=tensor_parallel, **arguments)
+        try:
+            greedy = SamplingParams(
+                temperature=0, max_tokens=count, ignore_eos=True, prompt_logprobs=0
+            )
+            (result,) = engine.generate({"prompt_token_ids": list(prompt)}, greedy, use_tqdm=False)
+            scored = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+            reports = [report for report in engine.collective_rpc("dsv41_moe_report") if report]
+            return Generation(
+                list(result.outputs[0].token_ids),
+                [scores[token].logprob for token, scores in scored],
+                msgspec.convert(reports, list[ModelReport]),
+            )
+        finally:
+            engine.llm_engine.engine_core.shutdown()
+
+    @contextmanager
+    def single_layers(self, max_tokens: int) -> Iterator[None]:
+        from dsv41_moe.adapter.vllm import standalone
+
+        with TemporaryDirectory() as folder, standalone.rank(Path(folder), max_tokens):
+            yield
+
+    def load_layer(
+        self, shape: LayerShape, weights: Weights, settings: Settings | None
+    ) -> LoadedLayer:
+        from dsv41_moe.adapter.vllm import standalone
+
+        return standalone.loaded_layer(shape, weights, settings)

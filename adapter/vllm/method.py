@@ -1,0 +1,151 @@
+"""Our quantisation methods: vLLM's own parameters and loaders, in front of our kernels."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.model_executor.layers.fused_moe import modular_kernel
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_config
+from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
+from vllm.model_executor.layers.quantization import mxfp4
+
+from dsv41_moe.adapter.layer import Layer, Obstacle, Runtime, refusal
+from dsv41_moe.adapter.vllm import translate
+
+_PARAMETERS = {"codes": "weight", "residuals": "weight_scale"}
+"""The packed tensors that take the place of a parameter of another name."""
+
+
+class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
+    """The middle of vLLM's modular kernel. Ours quantise, weight and sum for themselves."""
+
+    expects_unquantized_inputs = True
+
+    def __init__(self, moe_config: Any, quant_config: Any, layer: Layer) -> None:
+        super().__init__(moe_config, quant_config)
+        self._layer = layer
+
+    @property
+    def post_gemm2_hook(self) -> None:
+        """Some models set this to take over the sum of experts, and would get ours unawares."""
+
+    @post_gemm2_hook.setter
+    def post_gemm2_hook(self, _: Any) -> None:
+        obstacle = Obstacle("its model sums the experts in a way of its own", "a weighted sum")
+        raise refusal(self._layer.spec.name, obstacle)
+
+    @staticmethod
+    def activation_format() -> Any:
+        return modular_kernel.FusedMoEActivationFormat.Standard
+
+    @staticmethod
+    def _never_searched(*_: Any) -> bool:
+        """vLLM's backend search may not pick this class: only a claim leads here."""
+        return False
+
+    _supports_current_device = _supports_no_act_and_mul = _never_searched
+    _supports_quant_scheme = _supports_activation = _supports_parallel_config = _never_searched
+
+    def finalize_weight_and_reduce_impl(self) -> Any:
+        return TopKWeightAndReduceNoOP()
+
+    def workspace_shapes(self, rows: int, _: int, hidden: int, *rest: Any) -> tuple[Any, ...]:
+        return (0,), (0,), (rows, hidden)
+
+    def apply(
+        self,
+        output: torch.Tensor,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        **_: Any,
+    ) -> None:
+        experts, workspace = self._layer.converted(w1, w2)
+        experts(hidden_states, topk_ids, topk_weights, expert_map, output, workspace)
+
+
+class Dsv41Method(mxfp4.FusedMoEMethodBase):
+    """What our two methods put in place of the stock behaviour."""
+
+    supports_pre_processed_weights = False
+    supports_eplb = False
+
+    def __init__(self, moe: Any, layer: Layer) -> None:
+        super().__init__(moe)
+        self.claimed = layer
+
+    def maybe_roundup_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
+        return self.claimed.spec.hidden, self.claimed.spec.intermediate
+
+    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        self.claimed.mark_unloaded(layer.w13_weight_scale.data, layer.w2_weight_scale.data)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        return mxfp4_w4a16_moe_quant_config(layer.w13_weight_scale, layer.w2_weight_scale)
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        packed = self.claimed.convert(
+            (layer.w13_weight, layer.w13_weight_scale, layer.w2_weight, layer.w2_weight_scale),
+            (getattr(layer, "w13_bias", None), getattr(layer, "w2_bias", None)),
+            layer.expert_map,
+            self._on_every_rank,
+        )
+        for key, tensor in packed.items():
+            projection, part = key.split("_")
+            name = f"{projection}_{_PARAMETERS.get(part, part)}"
+            if hasattr(layer, name):
+                getattr(layer, name).data = tensor
+            else:
+                layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+        self.moe_quant_config = config = self.get_fused_moe_quant_config(layer)
+        self.moe_kernel = modular_kernel.FusedMoEKernel(
+            maybe_make_prepare_finalize(self.moe, config, allow_new_interface=True),
+            Dsv41Experts(self.moe, config, self.claimed),
+        )
+
+    def _on_every_rank(self, condition: bool) -> bool:
+        if self.moe.tp_size * self.moe.ep_size == 1:
+            return condition
+        votes = torch.tensor([int(condition)], device="cpu")
+        group = get_tp_group().cpu_group
+        torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, group)
+        return bool(votes)
+
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.claimed.converted()  # a refusal, ahead of vLLM's bare assertion
+        return super().apply(*args, **kwargs)
+
+
+class Dsv41Mxfp4Method(Dsv41Method, mxfp4.Mxfp4MoEMethod):
+    """DeepSeek V4 and V4.1, and plain mxfp4 checkpoints."""
+
+
+class Dsv41GptOssMethod(Dsv41Method, mxfp4.GptOssMxfp4MoEMethod):
+    """gpt-oss."""
+
+
+def no_backend_search() -> AbstractContextManager[Any]:
+    """Answer for the search that the stock constructors run, which loads kernels and can raise."""
+
+    def answer(*_: Any, **__: Any) -> tuple[Any, type]:
+        return mxfp4.Mxfp4MoeBackend.NONE, Dsv41Experts
+
+    return mock.patch.multiple(
+        mxfp4, select_mxfp4_moe_backend=answer, select_deepseek_v4_mxfp4_moe_backend=answer
+    )
+
+
+def choose(layer: Any, stock: Any, runtime: Runtime) -> Any:
+    """Our method in place of the `stock` one that vLLM chose, unless the layer is not MXFP4."""
+    if not translate.is_mxfp4(stock):
+        return stock
+    claimed = Layer(translate.describe(layer, stock), runtime)
+    gpt_oss = isinstance(stock, mxfp4.GptOssMxfp4MoEMethod)
+    return (Dsv41GptOssMethod if gpt_oss else Dsv41Mxfp4Method)(layer.moe_config, claimed)

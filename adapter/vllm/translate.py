@@ -1,0 +1,112 @@
+"""From vLLM's layer, method and configuration to a LayerSpec, or to what stands in its way."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.config import CUDAGraphMode, get_current_vllm_config
+from vllm.model_executor.layers.quantization.mxfp4 import (
+    GptOssMxfp4MoEMethod,
+    Mxfp4MoEMethod,
+    PackedMxfp4MoEMethod,
+)
+
+from dsv41_moe.adapter.layer import LayerSpec, Obstacle, refusal
+from dsv41_moe.kernels.moe import Activation
+from dsv41_moe.kernels.plans import GROUP
+
+_GPT_OSS = Activation(limit=7.0, alpha=1.702, up_offset=1.0)
+# DeepSeek V4.1's subclass on Hopper differs only in how it pads, and we do not pad.
+_TAKEN = {"GptOssMxfp4MoEMethod", "Mxfp4MoEMethod", "MarlinMxfp4MoEMethod"}
+
+
+def is_mxfp4(method: Any) -> bool:
+    """Whether a quantisation method holds MXFP4 experts, in a format that we take or not."""
+    if isinstance(method, Mxfp4MoEMethod | GptOssMxfp4MoEMethod):
+        return True
+    classes = {cls.__name__ for cls in type(method).__mro__}
+    if "HummingMoEMethod" in classes:
+        from vllm.model_executor.layers.quantization.utils.humming.schema import (
+            weight_schema_to_quant_key,
+        )
+        from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Static
+
+        schema = method.force_weight_schema or method.weight_schema
+        return bool(weight_schema_to_quant_key(schema, method.moe.in_dtype) == kMxfp4Static)
+    return "Mxfp4OnlineMoEMethod" in classes or getattr(method, "weight_dtype", None) == "mxfp4"
+
+
+def foreign_format(holder: Any) -> Obstacle:
+    """The obstacle of MXFP4 experts that a method or module of another kind would run."""
+    packed = isinstance(holder, PackedMxfp4MoEMethod)
+    return Obstacle(
+        f"vLLM would run its MXFP4 experts through {type(holder).__name__}"
+        + (" (a compressed-tensors or INC checkpoint)" if packed else ""),
+        "a DeepSeek V4, gpt-oss or plain mxfp4 checkpoint, on vLLM's ordinary expert layer",
+        "serve such a checkpoint with no --quantization or --moe-backend flag",
+    )
+
+
+def _modes(layer: Any, config: Any) -> Iterator[Obstacle]:
+    moe = layer.moe_config
+    parallel, offload = moe.moe_parallel_config, config.offload_config
+    offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+    for active, mode, remedy in (
+        (moe.moe_backend != "auto", f"--moe-backend {moe.moe_backend}", "drop that flag"),
+        (config.kernel_config.monokernel, "latency-specialised decode", "drop --monokernel"),
+        (moe.is_lora_enabled, "LoRA on experts", "leave them out of --lora-target-modules"),
+        (parallel.dp_size > 1, "data parallelism", "run separate servers"),
+        (parallel.pcp_size > 1, "prefill context parallelism", "turn it off"),
+        (parallel.use_all2all_kernels, "an all-to-all backend", "drop --enable-expert-parallel"),
+        (parallel.enable_eplb, "expert load balancing", "drop --enable-eplb"),
+        (config.parallel_config.use_ubatching, "overlapped micro-batches", "drop --enable-dbo"),
+        (offloads, "weight offloading", "turn it off"),
+        (moe.require_partial_expert_execution, "expert substitution", ""),
+        (layer.apply_router_weight_on_input, "routing weights applied to the input", ""),
+    ):
+        if active:
+            yield Obstacle(f"it is set up with {mode}", "a mode that our kernels serve", remedy)
+
+
+def _obstacles(layer: Any, method: Any, config: Any) -> Iterator[Obstacle]:
+    moe = layer.moe_config
+    if type(method).__name__ not in _TAKEN:
+        yield foreign_format(method)
+    yield from _modes(layer, config)
+    gpt_oss = isinstance(method, GptOssMxfp4MoEMethod)
+    if moe.activation.value != ("swigluoai" if gpt_oss else "silu"):
+        yield Obstacle(f"its activation is {moe.activation.value}", "SwiGLU, or gpt-oss's own")
+    if moe.swiglu_alpha not in (None, 1) or moe.swiglu_beta not in (None, 0):
+        yield Obstacle("its SwiGLU has an alpha or beta of its own", "SwiGLU with a limit at most")
+    # Only gpt-oss's loader splits by whole groups, and leaves zeros at the end of the last shard.
+    if moe.intermediate_size_per_partition % GROUP and not gpt_oss:
+        yield Obstacle(
+            f"{moe.tp_size} ranks get {moe.intermediate_size_per_partition} of its "
+            f"{moe.intermediate_size} intermediate columns each",
+            f"a multiple of {GROUP} on each rank",
+            "choose another --tensor-parallel-size",
+        )
+
+
+def describe(layer: Any, method: Any) -> LayerSpec:
+    """The layer for which vLLM chose the MXFP4 `method`; a refusal if it is set up beyond us."""
+    config, moe = get_current_vllm_config(), layer.moe_config
+    for obstacle in _obstacles(layer, method, config):
+        raise refusal(layer.layer_name, obstacle)
+    gpt_oss = isinstance(method, GptOssMxfp4MoEMethod)
+    trained_with = method.activation_key or moe.qat_activation_key
+    intermediate = moe.intermediate_size_per_partition
+    return LayerSpec(
+        name=layer.layer_name,
+        experts=moe.num_local_experts,
+        hidden=moe.hidden_dim,
+        intermediate=intermediate + -intermediate % GROUP,
+        top_k=moe.experts_per_token,
+        activation=_GPT_OSS if gpt_oss else Activation(moe.swiglu_limit or None),
+        interleaved=gpt_oss,
+        trained_with_fp8=trained_with is not None and trained_with.dtype == torch.float8_e4m3fn,
+        dtype=moe.in_dtype,
+        device=torch.device(moe.device),
+        max_tokens=moe.max_num_tokens,
+        captures_graphs=config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
+    )
