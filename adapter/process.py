@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-
 import tempfile
 import traceback
 from collections.abc import Callable, Mapping

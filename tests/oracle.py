@@ -1,4 +1,4 @@
-"""Test inputs, and their answers in float64 from the checkpoint's bytes. It uses none of our code."""
+"""Test inputs, and their answers in float64 from the checkpoint's bytes, by none of our code."""
 
 import math
 

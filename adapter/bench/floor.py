@@ -49,7 +49,9 @@ def measure_ceilings() -> Ceilings:
     )
 
 
-def floor_us(shape: LayerShape, calls: Sequence[Routed], ceilings: Ceilings, precision: str) -> float:
+def floor_us(
+    shape: LayerShape, calls: Sequence[Routed], ceilings: Ceilings, precision: str
+) -> float:
     """The longer of moving each byte once and doing each multiplication once."""
     weights = 3 * shape.hidden * shape.intermediate
     experts = mean(len(call.topk_ids.unique()) for call in calls)

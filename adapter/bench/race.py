@@ -42,7 +42,9 @@ class ShapeResult(msgspec.Struct, frozen=True):
 def _measure(
     shape: LayerShape, weights: Weights, layers: Mapping[str, LoadedLayer], calls: Sequence[Routed]
 ) -> dict[str, Arm]:
-    checked = Routed(*(torch.cat([t[:_CHECKED_ROWS] for t in ts]) for ts in zip(*calls, strict=True)))
+    checked = Routed(
+        *(torch.cat([t[:_CHECKED_ROWS] for t in ts]) for ts in zip(*calls, strict=True))
+    )
     wanted = workload.expected(shape, weights, checked)
     bound = {name: [layer.bind(call) for call in calls] for name, layer in layers.items()}
     arms = {}

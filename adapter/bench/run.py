@@ -68,7 +68,11 @@ def _require_possible(shapes: Sequence[str], rows: Sequence[int], settings: Sett
 
 
 def run_bench(
-    engine: Engine, shapes: Sequence[str], rows: Sequence[int], settings: Settings, progress: Callable[[str], None]
+    engine: Engine,
+    shapes: Sequence[str],
+    rows: Sequence[int],
+    settings: Settings,
+    progress: Callable[[str], None],
 ) -> BenchResult:
     """Time the named shapes at the given row counts; all of the standard ones if none are given."""
     shapes, rows = list(dict.fromkeys(shapes or workload.SHAPES)), rows or workload.ROWS

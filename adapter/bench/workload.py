@@ -27,7 +27,10 @@ def make_weights(shape: LayerShape, device: str, seed: int = 1) -> Weights:
     """Uniform codes, under scales that keep activations near 1 at real models' widths."""
     generator = torch.Generator(device).manual_seed(seed)
     tensors, biases = [], []
-    for rows, columns in ((2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate)):
+    for rows, columns in (
+        (2 * shape.intermediate, shape.hidden),
+        (shape.hidden, shape.intermediate),
+    ):
         for width, low, high in ((columns // 2, 0, 256), (columns // GROUP, 118, 122)):
             tensor = torch.empty(shape.experts, rows, width, dtype=torch.uint8, device=device)
             tensors.append(tensor.random_(low, high, generator=generator))
@@ -62,7 +65,9 @@ def expected(shape: LayerShape, weights: Weights, call: Routed) -> torch.Tensor:
     activation = ACTIVATIONS[shape.family]
     total = torch.zeros_like(call.tokens, dtype=torch.float32)
     for expert in call.topk_ids.unique().tolist():
-        w13, w13_scale, w2, w2_scale = (tensor[expert] for tensor in weights[:4] if tensor is not None)
+        w13, w13_scale, w2, w2_scale = (
+            tensor[expert] for tensor in weights[:4] if tensor is not None
+        )
         w13_bias, w2_bias = (0 if bias is None else bias[expert] for bias in weights[4:])
         tokens, slots = torch.where(call.topk_ids == expert)
         gate_up = call.tokens[tokens].float() @ dequantize(w13, w13_scale).T + w13_bias

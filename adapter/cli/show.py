@@ -22,7 +22,9 @@ def show_demo(result: "DemoResult") -> None:
     console.print(result.summary)
     if result.text is not None:
         console.print(f"prompt:       {result.prompt!r}\ntext:         {result.text!r}")
-    console.print(f"{result.engine + ':':<14}{result.tokens}\ntransformers: {result.expected_tokens}")
+    console.print(
+        f"{result.engine + ':':<14}{result.tokens}\ntransformers: {result.expected_tokens}"
+    )
     console.print("Passed." if result.ok else "FAILED: the tokens differ, or a layer is not ours.")
 
 

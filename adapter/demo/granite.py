@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -31,7 +32,9 @@ def _rounded(original: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
             continue
         for expert, stacked in enumerate(tensor):
             projections = _STACKED[module]
-            for projection, weight in zip(projections, stacked.chunk(len(projections)), strict=True):
+            for projection, weight in zip(
+                projections, stacked.chunk(len(projections)), strict=True
+            ):
                 key = f"{block}.experts.{expert}.{projection}.weight"
                 tensors[key], tensors[f"{key}_scale"] = mxfp4.quantize(weight)
     return tensors
@@ -90,4 +93,5 @@ def trained() -> DemoModel:
     tokenizer = AutoTokenizer.from_pretrained(folder)
     prompt = tokenizer.encode(_PROMPT)
     answers, _ = greedy(dequantized(folder), torch.tensor([prompt]), _NEW_TOKENS)
-    return DemoModel(folder, prompt, answers[0].tolist(), tokenizer.decode)
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    return DemoModel(folder, prompt, answers[0].tolist(), decode)

@@ -50,8 +50,11 @@ def write_tiny(folder: Path) -> DemoModel:
             parameter.copy_(tensors[name])
     save_mxfp4(folder, config.to_dict() | {"dtype": "bfloat16"}, tensors)
 
-    # Of many prompts, take the one whose answer is furthest from a tie.
-    prompts = torch.randint(2, config.vocab_size, (_CANDIDATES, _PROMPT_TOKENS), generator=generator)
+    # Of many prompts, take the one whose answer never repeats itself and is furthest from a tie.
+    prompts = torch.randint(
+        2, config.vocab_size, (_CANDIDATES, _PROMPT_TOKENS), generator=generator
+    )
     answers, leads = greedy(model, prompts, _NEW_TOKENS)
-    clearest = leads.argmax()
+    varied = answers.sort().values.diff().all(-1)
+    clearest = (leads * varied).argmax()
     return DemoModel(folder, prompts[clearest].tolist(), answers[clearest].tolist())

@@ -47,7 +47,11 @@ class Layer:
     ) -> dict[str, torch.Tensor]:
         """Every expert's first scale byte in each projection, which no shard's padding covers."""
         up_row = 1 if self.spec.interleaved else self.spec.intermediate
-        return {"gate": w13_scale[:, 0, 0], "up": w13_scale[:, up_row, 0], "down": w2_scale[:, 0, 0]}
+        return {
+            "gate": w13_scale[:, 0, 0],
+            "up": w13_scale[:, up_row, 0],
+            "down": w2_scale[:, 0, 0],
+        }
 
     def mark_unloaded(self, w13_scale: torch.Tensor, w2_scale: torch.Tensor) -> None:
         """Plant bytes for the loader to overwrite: engines do not notice weights left unfilled."""
@@ -85,7 +89,9 @@ class Layer:
             )
         precision = self._precision(checkpoint, on_every_rank)
         with naming(spec.name):
-            experts = Experts.from_checkpoint(checkpoint, spec.activation, precision, settings.backend)
+            experts = Experts.from_checkpoint(
+                checkpoint, spec.activation, precision, settings.backend
+            )
             workspace = self._runtime.workspace(experts.device)
             experts.warm(spec.max_tokens, workspace, expert_map)
         self._converted = Converted(experts, workspace)
@@ -102,7 +108,9 @@ class Layer:
                 )
                 raise refusal(self.spec.name, obstacle)
 
-    def _precision(self, checkpoint: Checkpoint, on_every_rank: Callable[[bool], bool]) -> Precision:
+    def _precision(
+        self, checkpoint: Checkpoint, on_every_rank: Callable[[bool], bool]
+    ) -> Precision:
         asked = self._runtime.settings.precision
         if asked == "auto":
             allowed = self.spec.trained_with_fp8

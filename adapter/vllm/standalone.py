@@ -83,7 +83,14 @@ def build(name: str, shape: LayerShape, **arguments: Any) -> Any:
 
 def load(layer: Any, shape: LayerShape, weights: Weights) -> None:
     """Hand a checkpoint to the layer's loader, expert by expert, as its model would."""
-    names = ("w13_weight", "w13_weight_scale", "w2_weight", "w2_weight_scale", "w13_bias", "w2_bias")
+    names = (
+        "w13_weight",
+        "w13_weight_scale",
+        "w2_weight",
+        "w2_weight_scale",
+        "w13_bias",
+        "w2_bias",
+    )
     for name, tensor in zip(names, weights, strict=True):
         if tensor is None:
             continue

@@ -108,8 +108,8 @@ def pair_rows(data: torch.Tensor, *, interleaved: bool = False) -> torch.Tensor:
     The rows come as N gates and then N ups, or as gate, up, gate, up if `interleaved`.
     """
     if interleaved:
-        return data.unflatten(1, (-1, 8, 2)).transpose(2, 3).flatten(1, 3)
-    return data.unflatten(1, (2, -1, 8)).transpose(1, 2).flatten(1, 3)
+        return torch.unflatten(data, 1, (-1, 8, 2)).transpose(2, 3).flatten(1, 3)
+    return torch.unflatten(data, 1, (2, -1, 8)).transpose(1, 2).flatten(1, 3)
 
 
 def split_pairs(outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -30,7 +30,7 @@ class Plan:
 
 
 # Each plan serves up to a load: the mean number of tokens for an expert. Tiles are several times
-# wider than that, since routing is skewed. Light loads give few blocks, so those are short and deep.
+# wider than that, since routing is skewed. Light loads give few blocks, which are short and deep.
 _LOADS = (0.05, 0.25, 0.9, 3, 12, 80)
 _PLANS: dict[Precision, tuple[Plan, ...]] = {
     "fp8": (

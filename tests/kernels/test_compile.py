@@ -22,7 +22,9 @@ LAYERS = {
 @pytest.fixture(scope="module")
 def builds():
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
-        yield {name: processes.submit(offline.compile_all, *layer) for name, layer in LAYERS.items()}
+        yield {
+            name: processes.submit(offline.compile_all, *layer) for name, layer in LAYERS.items()
+        }
 
 
 @pytest.mark.parametrize("name", LAYERS)

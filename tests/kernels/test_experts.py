@@ -41,7 +41,9 @@ def assert_right(got, experts, tensors, *call, activation=oracle.DEEPSEEK):
     bias=st.booleans(),
     data=st.data(),
 )
-def test_reference_on_odd_shapes(precision, count, hidden, intermediate, rows, activation, bias, data):
+def test_reference_on_odd_shapes(
+    precision, count, hidden, intermediate, rows, activation, bias, data
+):
     top_k, seed = data.draw(st.integers(1, count)), data.draw(st.integers(0, 1000))
     tensors = oracle.checkpoint(count, hidden, intermediate, bias=bias, seed=seed)
     experts = convert(tensors, top_k, activation, precision=precision)

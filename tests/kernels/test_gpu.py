@@ -40,7 +40,9 @@ def test_every_plan_gives_the_same_bits_and_they_match_the_reference(experts, te
     assert oracle.error(whole, reference(*call)) < (0.015 if experts.precision == "fp8" else 0.001)
     for plan in all_plans(experts.geometry):
         for rows in (1, 7, 50, 700):
-            assert same_bits(experts(*(part[:rows] for part in call), plan=plan), whole[:rows]), plan
+            assert same_bits(experts(*(part[:rows] for part in call), plan=plan), whole[:rows]), (
+                plan
+            )
 
 
 def test_small_integers_are_exact_under_every_plan(tensors, precision):

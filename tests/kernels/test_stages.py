@@ -31,7 +31,9 @@ def assert_tiles_cover_routes(tables, wanted_experts, tile_tokens):
             assert route not in tiled
             tiled[route] = expert
     assert tiled == {route: expert for route, expert in enumerate(wanted_experts) if expert >= 0}
-    assert all(set(runs[:-1]) <= {tile_tokens} and runs[-1] <= tile_tokens for runs in sizes.values())
+    assert all(
+        set(runs[:-1]) <= {tile_tokens} and runs[-1] <= tile_tokens for runs in sizes.values()
+    )
     assert tables["route_experts"] == wanted_experts
 
 

@@ -61,8 +61,9 @@ def _residual_layout(panels: int, groups: int, warpgroups: int) -> gl.Distribute
     """Two adjacent bytes for each four lanes, and panels dealt out to warpgroups in turn."""
     by_panel = [[1 << bit, 0] for bit in range(panels.bit_length() - 1)]
     dealt = warpgroups.bit_length() - 1
+    by_group = [[0, 64 << bit] for bit in range(groups.bit_length() - 1)]
     return gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], *[[0, 64 << b] for b in range(groups.bit_length() - 1)], *by_panel[dealt:]],
+        reg_bases=[[0, 1], *by_group, *by_panel[dealt:]],
         lane_bases=[[0, 0], [0, 0], [0, 2], [0, 4], [0, 8]],
         warp_bases=[[0, 16], [0, 32], *by_panel[:dealt]],
         block_bases=[],
@@ -98,7 +99,9 @@ def decode(
     spread = gl.zeros([PANELS, 32 * GROUPS, 4, 2, 8], gl.int32, WEIGHTS)
     inputs = (gl.expand_dims(words, 4) + spread, gl.expand_dims(residual, 4) + spread)
     if RUN == 4:
-        weights = gl.inline_asm_elementwise(_TO_E4M3, _E4M3_OPERANDS, inputs, gl.float8e4nv, True, 8)
+        weights = gl.inline_asm_elementwise(
+            _TO_E4M3, _E4M3_OPERANDS, inputs, gl.float8e4nv, True, 8
+        )
     else:
         weights = gl.inline_asm_elementwise(_TO_BF16, _BF16_OPERANDS, inputs, gl.bfloat16, True, 8)
 

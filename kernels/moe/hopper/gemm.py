@@ -166,7 +166,8 @@ def grouped_gemm(
     if GATED:
         gdc_wait()
     gdc_launch_dependents()
-    size, expert, first = read_tile(gl.load(tiles + gl.program_id(0) // BLOCKS, cache_modifier=".cg"))
+    entry = gl.load(tiles + gl.program_id(0) // BLOCKS, cache_modifier=".cg")
+    size, expert, first = read_tile(entry)
     if size > 0:
         tile = (size, expert, first, gl.program_id(0) % BLOCKS)
         code_words = codes.to(gl.pointer_type(gl.int32))

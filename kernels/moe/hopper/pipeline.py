@@ -135,7 +135,9 @@ def _step(
 
 
 @gluon.jit
-def multiply(total: gl.tensor, streams: gl.tuple, live: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
+def multiply(
+    total: gl.tensor, streams: gl.tuple, live: gl.tensor, SHAPE: gl.constexpr
+) -> gl.tensor:
     """Add weights times tokens to `total`, from primed streams of codes, residuals and tokens."""
     SHORT: gl.constexpr = 1 if SHAPE.head < SHAPE.groups else 0
     if SHORT:

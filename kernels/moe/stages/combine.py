@@ -25,7 +25,8 @@ def _combine(
     columns = tl.program_id(0) % tl.cdiv(HIDDEN, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < HIDDEN
     first = token * TOP_K
-    served, factors = (), ()
+    served: tl.tuple = ()
+    factors: tl.tuple = ()
     for slot in tl.static_range(TOP_K):
         served += (tl.load(route_experts + first + slot, cache_modifier=".cg") >= 0,)
         factors += (tl.load(weights + first + slot).to(tl.float32),)
