@@ -1,0 +1,144 @@
+"""Attempts on vLLM's real layer, gathered so that few processes need to import it."""
+
+from functools import partial
+from unittest import mock
+
+import torch
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization import mxfp4
+from vllm.model_executor.model_loader import utils
+from vllm.model_executor.model_loader.reload import lifecycle
+from vllm.plugins import load_general_plugins
+
+from dsv41_moe.adapter.engine import LayerShape, Weights
+from dsv41_moe.adapter.layer import Runtime
+from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.adapter.vllm import audit, method, standalone
+from dsv41_moe.adapter.vllm.patch import Patch
+from dsv41_moe.kernels.refusal import Refusal
+from tests import oracle
+
+SHAPE = LayerShape("plain", 4, 64, 64, 2)
+
+
+class PackedConfig(mxfp4.Mxfp4Config):
+    """Chooses the method of a compressed-tensors checkpoint."""
+
+    def get_quant_method(self, layer, prefix):
+        return mxfp4.PackedMxfp4MoEMethod(layer.moe_config)
+
+
+def _loaded(name, edit=lambda tensors: None):
+    tensors = oracle.checkpoint(SHAPE.experts, SHAPE.hidden, SHAPE.intermediate)
+    edit(tensors)
+    layer = standalone.build(name, SHAPE).routed_experts
+    standalone.load(layer, SHAPE, Weights(**tensors))
+    return layer
+
+
+def _converted(name, edit=lambda tensors: None):
+    layer = _loaded(name, edit)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def _call(layer):
+    x, ids, weights = oracle.inputs(3, SHAPE.hidden, SHAPE.experts, SHAPE.top_k)
+    layer.forward_modular(x, weights, ids)
+
+
+def _replace_weights(name):
+    layer = _converted(name)
+    layer.w2_weight.data = layer.w2_weight.clone()
+    _call(layer)
+
+
+def _convert_twice(name):
+    layer = _converted(name)
+    layer.quant_method.process_weights_after_loading(layer)
+
+
+def _around_the_hook(name):
+    layer = _converted(name)
+    layer.quant_method = object.__new__(mxfp4.Mxfp4MoEMethod)
+    audit.report(torch.nn.ModuleDict({name: layer}))
+
+
+def _cases(config):
+    def built(shape=SHAPE, **arguments):
+        return lambda name: standalone.build(name, shape, **arguments)
+
+    def configured(section, **values):
+        def build(name):
+            with mock.patch.multiple(section, **values):
+                standalone.build(name, SHAPE)
+
+        return build
+
+    return {
+        "backend": configured(config.kernel_config, moe_backend="marlin"),
+        "monokernel": configured(config.kernel_config, monokernel=True),
+        "micro_batches": configured(config.parallel_config, enable_dbo=True),
+        "offload": configured(config.offload_config.uva, cpu_offload_gb=1),
+        "lora": configured(config, lora_config=mock.Mock(target_modules=None)),
+        "weight_on_input": built(apply_router_weight_on_input=True),
+        "gelu": built(activation="gelu"),
+        "alpha": built(swiglu_alpha=1.5),
+        "half": built(params_dtype=torch.float16),
+        "packed": built(quant_config=PackedConfig()),
+        "split_group": built(LayerShape("plain", 4, 64, 48, 2)),
+        "unloaded": partial(_converted, edit=lambda tensors: tensors.update(w2_scale=None)),
+        "nan_scale": partial(_converted, edit=lambda tensors: tensors["w2_scale"][2, 5].fill_(255)),
+        "unconverted": lambda name: _call(_loaded(name)),
+        "unconverted_at_audit": lambda name: utils.finalize_model_weights(_loaded(name)),
+        "replaced": _replace_weights,
+        "converted_twice": _convert_twice,
+        "reloaded": lambda name: lifecycle.start_reload(_converted(name)),
+        "around_the_hook": _around_the_hook,
+    }
+
+
+def _refusal(attempt, *args):
+    try:
+        attempt(*args)
+    except Refusal as error:
+        return error
+    return None
+
+
+def refusals(folder):
+    """Each case's refusal, of a layer that is named after the case."""
+    load_general_plugins()
+    with standalone.rank(folder, 8) as config:
+        return {name: _refusal(case, name) for name, case in _cases(config).items()}
+
+
+def switching(folder):
+    """vLLM's hook, compile key and methods: as the plugin leaves them, patched, and unpatched."""
+    stock_hook = RoutedExperts._get_quant_method
+    load_general_plugins()
+    patch, states = Patch(partial(Runtime, Settings(backend="reference"))), {}
+    with standalone.rank(folder, 8) as config:
+        for step, act in (("loaded", lambda: None), ("applied", patch.apply), ("undone", patch.undo)):
+            act()
+            methods = {}
+            for kind, arguments in (("mxfp4", {}), ("bf16", {"quant_config": None})):
+                # On a CPU, vLLM has no expert kernels of its own to search among.
+                with method.no_backend_search(), _no_unquantized_search():
+                    layer = standalone.build(f"{step}.{kind}", SHAPE, **arguments).routed_experts
+                methods[kind] = type(layer.quant_method).__name__
+            hooked = RoutedExperts._get_quant_method is not stock_hook
+            states[step] = {"hooked": hooked, "key": config.compile_factors(), **methods}
+    return states
+
+
+def _no_unquantized_search():
+    module = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
+    return mock.patch(f"{module}.select_unquantized_moe_backend", return_value=(None, None))
+
+
+def missing_symbol():
+    """Whether a patch that cannot apply whole is refused, and whether it leaves a part behind."""
+    stock_hook = RoutedExperts._get_quant_method
+    del utils.finalize_model_weights
+    return _refusal(load_general_plugins), RoutedExperts._get_quant_method is not stock_hook

@@ -1,0 +1,87 @@
+"""One rank of vLLM's real expert layers: its factory, loader, router and all-reduce."""
+
+import torch
+from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
+
+from dsv41_moe.adapter.engine import LayerShape, Weights
+from dsv41_moe.adapter.vllm import standalone
+from tests import oracle
+
+EXPERTS, HIDDEN, TOP_K, ROWS = 8, 256, 3, 37
+# Two ranks get 288 columns each of DeepSeek's, and 96 and 64 of gpt-oss's.
+FAMILIES = {
+    "deepseek": (576, oracle.DEEPSEEK),
+    "gpt-oss": (160, oracle.GPT_OSS),
+    "plain": (192, oracle.SWIGLU),
+}
+ROUTED_SCALE, SHARED_GAIN = 1.5, 0.5
+
+
+class SharedExpert(torch.nn.Module):
+    """Each rank gives its share of SHARED_GAIN times the input."""
+
+    def __init__(self, ranks):
+        super().__init__()
+        self.ranks = ranks
+
+    def forward(self, x):
+        return x * (SHARED_GAIN / self.ranks)
+
+
+def _run(name, family, ranks, edit=None):
+    device = current_platform.device_type
+    intermediate, activation = FAMILIES[family]
+    shape = LayerShape(family, EXPERTS, HIDDEN, intermediate, TOP_K)
+    tensors = oracle.checkpoint(
+        EXPERTS, HIDDEN, intermediate, bias=family == "gpt-oss", device=device
+    )
+    if edit:
+        edit(tensors)
+    generator = torch.Generator(device).manual_seed(0)
+    x, logits, steer = (
+        torch.randn(size, generator=generator, device=device)
+        for size in ((ROWS, HIDDEN), (ROWS, EXPERTS), (EXPERTS,))
+    )
+    x, arguments = x.bfloat16(), {}
+    if family == "deepseek":
+        arguments = {
+            "scoring_func": "sqrtsoftplus",
+            "e_score_correction_bias": steer,
+            "routed_scaling_factor": ROUTED_SCALE,
+            "shared_experts": SharedExpert(ranks),
+        }
+        scores = logits.double().exp().log1p().sqrt()
+        ids = (scores + steer).topk(TOP_K).indices
+        chosen = scores.gather(1, ids)
+        weights = ROUTED_SCALE * chosen / chosen.sum(1, keepdim=True)
+        wanted = oracle.layer(tensors, activation, x, ids, weights) + SHARED_GAIN * x
+    else:
+        chosen, ids = logits.double().topk(TOP_K)
+        wanted = oracle.layer(tensors, activation, x, ids, chosen.softmax(1))
+
+    runner = standalone.build(f"{name}.layers.0.experts", shape, **arguments)
+    layer = runner.routed_experts
+    standalone.load(layer, shape, Weights(**tensors))
+    loaded = layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()
+    layer.quant_method.process_weights_after_loading(layer)
+    report = layer.quant_method.claimed.report()
+    return {
+        "error": oracle.error(runner(x.clone(), logits), wanted),
+        "precision": report.precision,
+        "backend": report.backend,
+        "in_place": loaded == (layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()),
+        "engine_owns_all": report.weight_bytes
+        == sum(part.nbytes for key, part in layer.named_parameters() if key.startswith("w")),
+    }
+
+
+def _widen_last_shard(tensors):
+    tensors["w13_scale"][-1, -1, 1] -= 20
+
+
+def run_layers(folder, index, ranks, expert_parallel):
+    load_general_plugins()
+    with standalone.rank(folder, ROWS, index, ranks, enable_expert_parallel=expert_parallel):
+        results = {family: _run(family, family, ranks) for family in FAMILIES}
+        return results | {"wide": _run("wide", "deepseek", ranks, _widen_last_shard)}

@@ -1,0 +1,52 @@
+"""vLLM's real layers, found through the installed entry point, against float64."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.adapter.apart import in_vllm
+
+pytestmark = pytest.mark.engine
+
+# Wider than the kernels' own: each rank rounds its sum to bf16, and the all-reduce rounds again.
+BOUNDS = {"fp8": 0.06, "bf16": 0.005}
+SETUPS = {"tp1": (1, False), "tp2": (2, False), "ep2": (2, True), "gpu": (1, False)}
+
+
+@pytest.fixture(
+    scope="module", params=["tp1", "tp2", "ep2", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def setup(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ranks(setup, tmp_path_factory):
+    folder, (count, expert_parallel) = tmp_path_factory.mktemp(setup), SETUPS[setup]
+
+    def run(index):
+        arguments = folder, index, count, expert_parallel
+        return in_vllm("ranks:run_layers", *arguments, gpu=setup == "gpu")
+
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(run, range(count)))
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"), [("deepseek", "fp8"), ("gpt-oss", "bf16"), ("plain", "bf16")]
+)
+def test_every_rank_gives_the_whole_layers_output(setup, ranks, family, expected):
+    for layer in (rank[family] for rank in ranks):
+        assert layer["backend"] == ("hopper" if setup == "gpu" else "reference")
+        assert layer["precision"] == expected
+        assert layer["error"] < BOUNDS[expected]
+
+
+def test_scales_too_wide_for_fp8_on_one_rank_move_all_ranks_to_bf16(ranks):
+    assert {rank["wide"]["precision"] for rank in ranks} == {"bf16"}
+    assert max(rank["wide"]["error"] for rank in ranks) < BOUNDS["bf16"]
+
+
+def test_the_engine_owns_the_converted_weights_where_it_loaded_them(ranks):
+    layers = [layer for rank in ranks for layer in rank.values()]
+    assert all(layer["in_place"] and layer["engine_owns_all"] for layer in layers)

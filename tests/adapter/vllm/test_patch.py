@@ -1,0 +1,59 @@
+"""What the plugin refuses in a real vLLM, and what it leaves alone."""
+
+import pytest
+
+from tests.adapter.apart import in_vllm
+
+pytestmark = pytest.mark.engine
+
+REASONS = {
+    "backend": "--moe-backend marlin",
+    "monokernel": "latency-specialised decode",
+    "micro_batches": "overlapped micro-batches",
+    "offload": "weight offloading",
+    "lora": "LoRA on experts",
+    "weight_on_input": "routing weights applied to the input",
+    "gelu": "its activation is gelu",
+    "alpha": "an alpha or beta of its own",
+    "half": "activations are torch.float16",
+    "packed": "PackedMxfp4MoEMethod",
+    "split_group": "get 48 of its 48 intermediate columns",
+    "unloaded": "the down scales of 4 of its 4 experts",
+    "nan_scale": "w2_scale of expert 2 holds the byte 255",
+    "unconverted": "reached our kernels unconverted",
+    "unconverted_at_audit": "reached our kernels unconverted",
+    "replaced": "reached our kernels unconverted",
+    "converted_twice": "loaded a second time",
+    "reloaded": "loaded a second time",
+    "around_the_hook": "through Mxfp4MoEMethod",
+}
+
+
+@pytest.fixture(scope="module")
+def refusals(tmp_path_factory):
+    return in_vllm("attempts:refusals", tmp_path_factory.mktemp("rank"))
+
+
+@pytest.mark.parametrize(("case", "reason"), REASONS.items(), ids=REASONS)
+def test_a_refusal_has_the_layers_name_the_reason_and_the_remedy(refusals, case, reason):
+    refusal = refusals[case]
+    assert refusal is not None
+    assert refusal.found.startswith(f"layer {case}: ")
+    assert reason in refusal.found
+    assert "DSV41_MOE=0" in refusal.remedy
+
+
+def test_off_leaves_the_engine_untouched_and_the_patch_takes_only_mxfp4(tmp_path):
+    states = in_vllm("attempts:switching", tmp_path, DSV41_MOE="0", DSV41_MOE_MISSPELT="1")
+    off, on = states["loaded"], states["applied"]
+    assert (off["hooked"], off["mxfp4"]) == (False, "Mxfp4MoEMethod")
+    assert (on["hooked"], on["mxfp4"]) == (True, "Dsv41Mxfp4Method")
+    assert on["bf16"] == off["bf16"] == "UnquantizedFusedMoEMethod"
+    assert on["key"] != off["key"]
+    assert states["undone"] == off
+
+
+def test_an_engine_that_lacks_a_hooked_symbol_is_refused_and_left_unpatched():
+    refusal, hooked = in_vllm("attempts:missing_symbol")
+    assert refusal.found.endswith("has no vllm.model_executor.model_loader.utils.finalize_model_weights")
+    assert not hooked

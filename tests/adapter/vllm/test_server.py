@@ -1,0 +1,80 @@
+"""A real `vllm serve`, which finds the plugin by its entry point."""
+
+import re
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests import oracle
+from tests.adapter.vllm import configs
+from tests.adapter.vllm.server import serve
+
+pytestmark = pytest.mark.engine
+
+NEW_TOKENS = 12
+PROMPTS = [[3 + (7 * index + length) % 200 for index in range(length)] for length in (1, 9, 40, 300)]
+FROM_REFERENCE = {"fp8": 0.02, "bf16": 0.001}
+DSPARK = '--speculative-config={"method": "dspark", "num_speculative_tokens": 5}'
+# vLLM's torch.compile passes need the torch that it pins. CUDA graphs do not.
+NO_COMPILE = ("-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY")
+
+
+class Model(NamedTuple):
+    config: dict
+    flags: tuple
+    precision: str
+    experts: list
+    """Of each expert layer."""
+
+
+MODELS = {
+    "cpu": Model(configs.SMALL_GPT_OSS, (), "bf16", [8] * 2),
+    "gpt-oss": Model(
+        configs.GPT_OSS, NO_COMPILE if torch.__version__ < "2.14" else (), "bf16", [32] * 4
+    ),
+    "v41": Model(configs.DEEPSEEK_V41, ("--language-model-only",), "fp8", [384] * 6),
+    "v41-dspark": Model(
+        configs.DEEPSEEK_V41, ("--language-model-only", DSPARK), "fp8", [384] * 6 + [128] * 3
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "cpu" else pytest.mark.gpu) for name in MODELS]
+)
+def test_completions_run_every_expert_layer_on_our_backend(name, tmp_path):
+    model, gpu = MODELS[name], name != "cpu"
+    flags = *model.flags, "--worker-extension-cls=tests.adapter.vllm.probe.Probe"
+    with serve(tmp_path, model.config, *flags, gpu=gpu, VLLM_SERVER_DEV_MODE="1") as server:
+        assert server.started(), server.log.read_text()[-6000:]
+        server.ask_worker("clear_tapes")
+        body = {"prompt": PROMPTS, "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
+        answer = server.request("/v1/completions", body)
+        layers = server.ask_worker("read_tapes")
+    summaries = re.findall(r"dsv41-moe: .*", server.log.read_text())
+    print(*summaries, *layers, sep="\n")
+
+    backend = "hopper" if gpu else "reference"
+    assert answer["usage"]["completion_tokens"] == NEW_TOKENS * len(PROMPTS)
+    assert [layer["experts"] for layer in layers] == model.experts
+    assert len({layer["scratch"] for layer in layers}) == 1
+    for layer in layers:
+        assert (layer["backend"], layer["precision"], layer["fault"]) == (backend, model.precision, 0)
+        assert layer["routes"] > 0
+        assert (layer["replays"] > 0) == gpu
+        assert layer["from_float64"] < oracle.ERROR_BOUND[model.precision]
+        assert layer["from_reference"] < FROM_REFERENCE[model.precision]
+    counts = [model.experts.count(size) for size in dict.fromkeys(model.experts)]
+    for summary, count in zip(summaries, counts, strict=True):
+        assert f"{count} of {count} expert layers converted, precision {model.precision}" in summary
+        assert f"backend {backend}" in summary
+
+
+def test_a_server_never_falls_back_to_the_reference_backend(tmp_path):
+    with serve(tmp_path, configs.SMALL_GPT_OSS, gpu=False, DSV41_MOE_BACKEND="") as server:
+        assert not server.started()
+    assert server.process.returncode > 0
+    log = server.log.read_text()
+    assert re.search(r"dsv41-moe refuses: layer \S*layers\.0\.mlp\.experts: the device is cpu", log)
+    assert "Remedy: serve on an H100 or H200, or set DSV41_MOE=0" in log
