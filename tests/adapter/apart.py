@@ -1,4 +1,4 @@
-"""Call a function whose module imports vLLM, which this process must not: it reads the environment."""
+"""Call a function that imports vLLM in another process, since vLLM reads the environment once."""
 
 from pkgutil import resolve_name
 

@@ -119,7 +119,11 @@ def switching(folder):
     load_general_plugins()
     patch, states = Patch(partial(Runtime, Settings(backend="reference"))), {}
     with standalone.rank(folder, 8) as config:
-        for step, act in (("loaded", lambda: None), ("applied", patch.apply), ("undone", patch.undo)):
+        for step, act in (
+            ("loaded", lambda: None),
+            ("applied", patch.apply),
+            ("undone", patch.undo),
+        ):
             act()
             methods = {}
             for kind, arguments in (("mxfp4", {}), ("bf16", {"quant_config": None})):

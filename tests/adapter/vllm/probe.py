@@ -54,7 +54,9 @@ class Tape:
             "routes": int((call[1] >= 0).sum()),
             "fault": int(workspace.fault),
             "scratch": workspace.scratch.data_ptr(),
-            "from_float64": oracle.error(output, oracle.layer(self.checkpoint(), activation, *call)),
+            "from_float64": oracle.error(
+                output, oracle.layer(self.checkpoint(), activation, *call)
+            ),
             "from_reference": oracle.error(output, Experts(experts.layer, "reference")(*call)),
         }
 

@@ -55,5 +55,7 @@ def test_off_leaves_the_engine_untouched_and_the_patch_takes_only_mxfp4(tmp_path
 
 def test_an_engine_that_lacks_a_hooked_symbol_is_refused_and_left_unpatched():
     refusal, hooked = in_vllm("attempts:missing_symbol")
-    assert refusal.found.endswith("has no vllm.model_executor.model_loader.utils.finalize_model_weights")
+    assert refusal.found.endswith(
+        "has no vllm.model_executor.model_loader.utils.finalize_model_weights"
+    )
     assert not hooked

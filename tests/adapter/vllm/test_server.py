@@ -13,7 +13,9 @@ from tests.adapter.vllm.server import serve
 pytestmark = pytest.mark.engine
 
 NEW_TOKENS = 12
-PROMPTS = [[3 + (7 * index + length) % 200 for index in range(length)] for length in (1, 9, 40, 300)]
+PROMPTS = [
+    [3 + (7 * index + length) % 200 for index in range(length)] for length in (1, 9, 40, 300)
+]
 FROM_REFERENCE = {"fp8": 0.02, "bf16": 0.001}
 DSPARK = '--speculative-config={"method": "dspark", "num_speculative_tokens": 5}'
 # vLLM's torch.compile passes need the torch that it pins. CUDA graphs do not.
@@ -60,7 +62,11 @@ def test_completions_run_every_expert_layer_on_our_backend(name, tmp_path):
     assert [layer["experts"] for layer in layers] == model.experts
     assert len({layer["scratch"] for layer in layers}) == 1
     for layer in layers:
-        assert (layer["backend"], layer["precision"], layer["fault"]) == (backend, model.precision, 0)
+        assert (layer["backend"], layer["precision"], layer["fault"]) == (
+            backend,
+            model.precision,
+            0,
+        )
         assert layer["routes"] > 0
         assert (layer["replays"] > 0) == gpu
         assert layer["from_float64"] < oracle.ERROR_BOUND[model.precision]

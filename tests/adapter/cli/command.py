@@ -1,0 +1,17 @@
+import json
+
+from typer.testing import CliRunner
+
+from dsv41_moe.adapter.cli.app import app
+
+
+def run(*arguments, **variables):
+    """An exception that the command lets out, which a user would see as a traceback, is raised."""
+    return CliRunner().invoke(app, arguments, env=variables, catch_exceptions=False)
+
+
+def run_json(*arguments, **variables):
+    result = run(*arguments, "--json", **variables)
+    answer = json.loads(result.stdout)
+    assert result.exit_code == (0 if answer["ok"] else 1)
+    return answer

@@ -1,0 +1,54 @@
+"""A whole real engine, against transformers on the same weights."""
+
+import pytest
+import torch
+
+from dsv41_moe.adapter.process import run_apart
+from dsv41_moe.adapter.vllm.driver import Vllm
+from tests.adapter.cli.command import run
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    from dsv41_moe.adapter.demo.tiny import write_tiny
+
+    return write_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+def test_the_demo_gives_transformers_tokens_and_names_its_backend(device, tiny):
+    result = run("demo", DSV41_MOE_BACKEND="reference" if device == "cpu" else "auto")
+    print(result.stdout)
+    assert result.exit_code == 0, result.output
+    assert f"vllm:         {tiny.expected_tokens}" in result.stdout
+    assert "2 of 2 expert layers converted" in result.stdout
+    assert f"backend {'reference' if device == 'cpu' else 'hopper'}" in result.stdout
+    assert ("slow reference backend" in result.stderr) == (device == "cpu")
+
+
+def test_two_tensor_parallel_ranks_give_the_same_tokens(tiny):
+    engine, count = Vllm(), len(tiny.expected_tokens)
+    generation = run_apart(
+        engine.environment(gpu=False),
+        engine.generate,
+        tiny.folder,
+        tiny.prompt,
+        count,
+        tensor_parallel=2,
+    )
+    assert generation.tokens == tiny.expected_tokens
+    assert [len(rank.converted) for rank in generation.ranks] == [2, 2]
+
+
+def test_the_demos_tokens_depend_on_the_experts(tiny, tmp_path, monkeypatch):
+    from dsv41_moe.adapter.demo import model
+    from dsv41_moe.adapter.demo import tiny as module
+
+    def without_experts(network, _, count):
+        for layer in network.model.layers:
+            layer.mlp.experts.down_proj.zero_()
+        return model.greedy(network, torch.tensor([tiny.prompt]), count)[0], torch.ones(1)
+
+    monkeypatch.setattr(module, "greedy", without_experts)
+    assert module.write_tiny(tmp_path).expected_tokens != tiny.expected_tokens

@@ -1,0 +1,108 @@
+"""A layer's life with no engine around it."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dsv41_moe.adapter.layer import Layer, LayerSpec, Runtime, audit
+from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.kernels.moe import Activation, Refusal
+from tests import oracle
+
+SPEC = LayerSpec(
+    name="layers.3.experts",
+    experts=4,
+    hidden=64,
+    intermediate=32,
+    top_k=2,
+    activation=Activation(10.0),
+    interleaved=False,
+    trained_with_fp8=True,
+    dtype=torch.bfloat16,
+    device=torch.device("cpu"),
+    max_tokens=16,
+    captures_graphs=False,
+)
+
+
+def runtime(**settings):
+    return Runtime(Settings(backend="reference", **settings))
+
+
+def weights(wide=False):
+    tensors = oracle.checkpoint(SPEC.experts, SPEC.hidden, SPEC.intermediate)
+    tensors["w13_scale"][0, 0, 1] -= 20 * wide
+    return list(tensors.values())
+
+
+def converted(runtime, tensors, on_every_rank=bool, **changes):
+    layer = Layer(replace(SPEC, **changes), runtime)
+    layer.convert(tensors, (None, None), None, on_every_rank)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("asked", "trained_with_fp8", "wide", "others_fit", "expected"),
+    [
+        ("auto", True, False, True, "fp8"),
+        ("auto", False, False, True, "bf16"),
+        ("auto", True, True, True, "bf16"),
+        ("auto", True, False, False, "bf16"),
+        ("fp8", False, False, True, "fp8"),
+        ("bf16", True, False, True, "bf16"),
+    ],
+)
+def test_the_choice_of_precision(asked, trained_with_fp8, wide, others_fit, expected):
+    layer = converted(
+        runtime(precision=asked),
+        weights(wide),
+        lambda fits: fits and others_fit,
+        trained_with_fp8=trained_with_fp8,
+    )
+    assert layer.report().precision == expected
+
+
+def test_forced_fp8_that_would_round_a_weight_is_refused_and_changes_nothing():
+    tensors = weights(wide=True)
+    with pytest.raises(Refusal, match=r"layer layers\.3\.experts: DSV41_MOE_PRECISION is fp8"):
+        converted(runtime(precision="fp8"), tensors)
+    assert all(map(torch.equal, tensors, weights(wide=True)))
+
+
+def test_a_device_without_our_kernels_is_refused_unless_the_reference_is_asked_for():
+    with pytest.raises(Refusal, match="the device is cpu"):
+        Layer(SPEC, Runtime(Settings()))
+
+
+def test_the_reference_backend_is_refused_under_cuda_graphs():
+    with pytest.raises(Refusal, match="CUDA graphs are on"):
+        Layer(replace(SPEC, device=torch.device("cuda"), captures_graphs=True), runtime())
+
+
+def test_a_shape_beyond_the_kernels_is_refused_before_loading():
+    with pytest.raises(Refusal, match=r"layer layers\.3\.experts: the top-k is 33"):
+        Layer(replace(SPEC, top_k=33), runtime())
+
+
+@pytest.mark.parametrize(
+    ("interleaved", "up_rows"), [(False, slice(32, 64)), (True, slice(1, 64, 2))]
+)
+def test_one_projection_of_one_expert_that_the_loader_skipped_is_noticed(interleaved, up_rows):
+    layer = Layer(replace(SPEC, interleaved=interleaved), runtime())
+    tensors, loaded = weights(), weights()
+    layer.mark_unloaded(tensors[1], tensors[3])
+    loaded[1][2, up_rows] = tensors[1][2, up_rows]
+    with pytest.raises(Refusal, match="the up scales of 1 of its 4 experts, from expert 2"):
+        layer.convert(loaded, (None, None), None, bool)
+
+
+def test_layers_share_one_scratch_and_one_summary():
+    shared = runtime(scratch_mb=7)
+    layers = [converted(shared, weights(wide)) for wide in (False, False, True)]
+    (workspace,) = {layer.converted().workspace for layer in layers}
+    assert workspace.limit == 7 << 20
+    assert audit("Model", layers, 4).summary() == (
+        "dsv41-moe: Model: 3 of 4 expert layers converted, precision fp8 in 2 and bf16 in 1, "
+        "backend reference (slow: not the tuned kernels), scratch 0 MiB"
+    )

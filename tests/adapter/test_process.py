@@ -1,0 +1,49 @@
+import os
+import tempfile
+
+import pytest
+
+from dsv41_moe.adapter.process import ProcessFailed, run_apart
+from dsv41_moe.adapter.settings import enabled
+from dsv41_moe.kernels.refusal import Refusal
+
+
+@pytest.fixture
+def logs(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return lambda: list(tmp_path.glob("dsv41-moe-*.log"))
+
+
+def noisy_getenv(name):
+    print("noise", flush=True)
+    return os.environ[name]
+
+
+def die():
+    print("last words", flush=True)
+    os._exit(3)
+
+
+def test_the_environment_and_the_output_stay_in_the_other_process(logs, capfd):
+    assert run_apart({"ONLY_THERE": "yes"}, noisy_getenv, "ONLY_THERE") == "yes"
+    assert "ONLY_THERE" not in os.environ
+    assert capfd.readouterr().out == ""
+    assert not logs()
+
+
+def test_a_refusal_arrives_whole(logs):
+    with pytest.raises(Refusal) as caught:
+        run_apart({}, enabled, {"DSV41_MOE": "2"})
+    assert (caught.value.found, caught.value.required) == ("DSV41_MOE is '2'", "1 or 0")
+    assert not logs()
+
+
+@pytest.mark.parametrize(
+    ("call", "logged"), [((noisy_getenv, "NOT_SET"), "KeyError: 'NOT_SET'"), ((die,), "last words")]
+)
+def test_a_failure_names_the_log_that_explains_it(logs, call, logged):
+    with pytest.raises(ProcessFailed) as caught:
+        run_apart({}, *call)
+    (log,) = logs()
+    assert str(log) in str(caught.value)
+    assert logged in log.read_text()
