@@ -132,7 +132,7 @@ def switching(folder):
                     layer = standalone.build(f"{step}.{kind}", SHAPE, **arguments).routed_experts
                 methods[kind] = type(layer.quant_method).__name__
             hooked = RoutedExperts._get_quant_method is not stock_hook
-            states[step] = {"hooked": hooked, "key": config.compile_factors(), **methods}
+            states[step] = {"hooked": hooked, "key": set(config.compile_factors()), **methods}
     return states
 
 

@@ -49,7 +49,7 @@ def test_off_leaves_the_engine_untouched_and_the_patch_takes_only_mxfp4(tmp_path
     assert (off["hooked"], off["mxfp4"]) == (False, "Mxfp4MoEMethod")
     assert (on["hooked"], on["mxfp4"]) == (True, "Dsv41Mxfp4Method")
     assert on["bf16"] == off["bf16"] == "UnquantizedFusedMoEMethod"
-    assert on["key"] != off["key"]
+    assert on["key"] - off["key"] == {"dsv41_moe"}
     assert states["undone"] == off
 
 
