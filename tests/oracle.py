@@ -6,6 +6,8 @@ import torch
 
 ERROR_BOUND = {"fp8": 0.06, "bf16": 0.004}
 """For tiny layers, whose errors average out less than the benchmark's."""
+FROM_REFERENCE = {"fp8": 0.03, "bf16": 0.002}
+"""Tensor cores sum in another order, and keep about 14 bits in FP8: that moves some roundings."""
 SWIGLU, DEEPSEEK, GPT_OSS = (None, 1.0, 0.0), (10.0, 1.0, 0.0), (7.0, 1.702, 1.0)
 
 

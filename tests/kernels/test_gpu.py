@@ -36,8 +36,7 @@ def test_every_plan_gives_the_same_bits_and_they_match_the_reference(experts, te
         tensors, TOP_K, oracle.GPT_OSS, precision=experts.precision, backend="reference"
     )
     assert experts.backend == "hopper"
-    # FP8 wgmma keeps about 14 bits of a sum, which moves a few roundings of the activations.
-    assert oracle.error(whole, reference(*call)) < (0.015 if experts.precision == "fp8" else 0.001)
+    assert oracle.error(whole, reference(*call)) < oracle.FROM_REFERENCE[experts.precision]
     for plan in all_plans(experts.geometry):
         for rows in (1, 7, 50, 700):
             assert same_bits(experts(*(part[:rows] for part in call), plan=plan), whole[:rows]), (

@@ -51,6 +51,7 @@ class Tape:
             "backend": experts.backend,
             "precision": experts.precision,
             "replays": int(self.calls) - self.eager_calls,
+            "input_rms": float(call[0].float().square().mean().sqrt()),
             "routes": int((call[1] >= 0).sum()),
             "fault": int(workspace.fault),
             "scratch": workspace.scratch.data_ptr(),

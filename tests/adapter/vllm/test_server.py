@@ -16,7 +16,6 @@ NEW_TOKENS = 12
 PROMPTS = [
     [3 + (7 * index + length) % 200 for index in range(length)] for length in (1, 9, 40, 300)
 ]
-FROM_REFERENCE = {"fp8": 0.02, "bf16": 0.001}
 DSPARK = '--speculative-config={"method": "dspark", "num_speculative_tokens": 5}'
 # vLLM's torch.compile passes need the torch that it pins. CUDA graphs do not.
 NO_COMPILE = ("-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY")
@@ -70,7 +69,7 @@ def test_completions_run_every_expert_layer_on_our_backend(name, tmp_path):
         assert layer["routes"] > 0
         assert (layer["replays"] > 0) == gpu
         assert layer["from_float64"] < oracle.ERROR_BOUND[model.precision]
-        assert layer["from_reference"] < FROM_REFERENCE[model.precision]
+        assert layer["from_reference"] < oracle.FROM_REFERENCE[model.precision]
     counts = [model.experts.count(size) for size in dict.fromkeys(model.experts)]
     for summary, count in zip(summaries, counts, strict=True):
         assert f"{count} of {count} expert layers converted, precision {model.precision}" in summary
