@@ -85,7 +85,7 @@ class Vllm:
                 msgspec.convert(reports, list[ModelReport]),
             )
         finally:
-            engine.llm_engine.engine_core.shutdown()
+            engine.llm_engine.model_executor.shutdown()  # its workers; the rest ends with us
 
     @contextmanager
     def single_layers(self, max_tokens: int) -> Iterator[None]:
