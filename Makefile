@@ -39,11 +39,11 @@ $(BIN)/uv:
 	$(BIN)/pip install --quiet uv
 
 $(VENV)/.base: pyproject.toml | $(BIN)/uv
-	@echo "Installing torch and the test tools (about 3 GB, once)"
+	@echo "Installing torch and the test tools (about 5.5 GB, once)"
 	$(INSTALL) --editable . --group test --group lint
 	@touch $@
 
 $(VENV)/.engine: $(VENV)/.base
-	@echo "Installing vLLM (about 3 GB more, once)"
+	@echo "Installing vLLM (about 3.5 GB more, once)"
 	$(INSTALL) --editable '.[vllm]' --group test
 	@touch $@
