@@ -12,7 +12,7 @@ demo: $(VENV)/.engine
 bench: $(VENV)/.engine
 	$(BIN)/dsv41-moe bench
 
-test: $(VENV)/.engine
+test: $(VENV)/.releases
 	$(BIN)/pytest
 
 test-cpu: $(VENV)/.base
@@ -38,7 +38,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 
-$(VENV)/.base: pyproject.toml | $(BIN)/uv
+$(VENV)/.base: pyproject.toml sitecustomize/dsv41_moe.pth | $(BIN)/uv
 	@echo "Installing torch and the test tools (about 5.5 GB, once)"
 	$(INSTALL) --editable . --group test --group lint
 	@touch $@
@@ -46,4 +46,9 @@ $(VENV)/.base: pyproject.toml | $(BIN)/uv
 $(VENV)/.engine: $(VENV)/.base
 	@echo "Installing vLLM (about 3.5 GB more, once)"
 	$(INSTALL) --editable '.[vllm]' --group test
+	@touch $@
+
+# The older pinned release lies apart, and borrows the newer one's dependencies.
+$(VENV)/.releases: $(VENV)/.engine
+	$(INSTALL) --no-deps --target $(VENV)/releases/vllm-0.35.0 vllm==0.35.0 orjson
 	@touch $@

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
+from dsv41_moe.adapter.drift.target import Target
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.status import ModelReport
 
@@ -23,11 +24,22 @@ class Generation(NamedTuple):
 class LayerShape:
     """An expert layer outside any model. The family decides the format and the activation."""
 
-    family: Literal["deepseek", "gpt-oss", "plain"]
+    family: Literal["deepseek", "deepseek-v4", "gpt-oss", "plain"]
     experts: int
     hidden: int
     intermediate: int
     top_k: int
+    routed_scale: float = 1.0
+    """The engine multiplies the layer's output by it."""
+
+
+class Rank(NamedTuple):
+    """One of the processes that share a layer. They meet in an empty folder."""
+
+    folder: Path
+    number: int = 0
+    ranks: int = 1
+    expert_parallel: bool = False
 
 
 class Weights(NamedTuple):
@@ -56,7 +68,9 @@ class LoadedLayer(NamedTuple):
     precision: str
     """Of our activations; empty for stock kernels."""
     bind: Callable[[Routed], Callable[[], torch.Tensor]]
-    """Does whatever must not be timed, and returns the call."""
+    """Does whatever must not be timed, and returns the call of this rank's experts."""
+    whole: Callable[[Routed], torch.Tensor]
+    """The engine's own call: its router, the experts, and the sum over ranks."""
     weight_bytes: int
 
 
@@ -64,6 +78,7 @@ class Engine(Protocol):
     """An engine's driver. All but `environment` must run in a process that has that environment."""
 
     name: str
+    target: Target
 
     def environment(self, *, gpu: bool) -> dict[str, str]:
         """Variables for a process that runs the engine; a refusal if it is not installed."""
@@ -73,7 +88,7 @@ class Engine(Protocol):
     ) -> Generation:
         """Start the engine on a model, and take `count` greedy tokens from it."""
 
-    def single_layers(self, max_tokens: int) -> AbstractContextManager[object]:
+    def single_layers(self, max_tokens: int, rank: Rank) -> AbstractContextManager[object]:
         """The state that the engine's layers need to be built and called with no model."""
 
     def load_layer(

@@ -3,53 +3,87 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
-from typing import Annotated, Literal
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal
 
 import msgspec
+from _dsv41_moe_boot import OFF, unquoted
+from _dsv41_moe_boot import SWITCH as SWITCH
 
+from dsv41_moe.adapter import notation
+from dsv41_moe.kernels.plans import Precision
 from dsv41_moe.kernels.refusal import Refusal
 
-SWITCH = "DSV41_MOE"
+WAY_BACK = f"set {SWITCH}=0 to serve on the engine's own kernels"
+"""The remedy that every refusal to serve has."""
 
-_ON, _OFF = ("", "1", "true", "on", "yes"), ("0", "false", "off", "no")
+_ON = ("1", "true", "on", "yes")
 # What Kubernetes sets in every pod for a service named dsv41-moe, or dsv41-moe-something.
 _SERVICE_LINK = re.compile(r"_(PORT(_\d+_[A-Z]+(_[A-Z]+)?)?|SERVICE_HOST|SERVICE_PORT(_\w+)?)$")
 
 
+def _flag(text: str) -> bool:
+    if text.lower() not in _ON + OFF:
+        raise ValueError
+    return text.lower() in _ON
+
+
+def _convert(kind: Any, text: str) -> Any:
+    try:
+        return msgspec.convert(text.lower(), kind, strict=False)
+    except msgspec.ValidationError:
+        raise ValueError from None
+
+
+def _form(description: str, parse: Callable[[str], Any] | None = None, **bounds: Any) -> Any:
+    return msgspec.Meta(description=description, extra={"parse": parse}, **bounds)
+
+
 class Settings(msgspec.Struct, frozen=True):
-    """A field `name` is read from DSV41_MOE_NAME."""
+    """A field `name` is read from DSV41_MOE_NAME. An empty path or list leaves it to us."""
 
-    precision: Annotated[
-        Literal["auto", "fp8", "bf16"], msgspec.Meta(description="auto, fp8 or bf16")
-    ] = "auto"
-    backend: Annotated[
-        Literal["auto", "reference"], msgspec.Meta(description="auto or reference")
-    ] = "auto"
-    scratch_mb: Annotated[
-        int, msgspec.Meta(ge=1, le=65536, description="a whole number of MiB from 1 to 65536")
-    ] = 1024
+    precision: Annotated[Literal["auto", "fp8", "bf16"], _form("auto, fp8 or bf16")] = "auto"
+    backend: Annotated[Literal["auto", "reference"], _form("auto or reference")] = "auto"
+    scratch_mb: Annotated[int, _form("a whole number of MiB from 1 to 65536", ge=1, le=65536)] = (
+        2048
+    )
+    pin: Annotated[str, _form("a path", os.path.expanduser)] = ""
+    graph_bs: Annotated[tuple[int, ...], _form(notation.SIZES, notation.parse_sizes)] = ()
+    ladder: Annotated[tuple[int, ...], _form(notation.SIZES, notation.parse_sizes)] = ()
+    plan_table: Annotated[
+        tuple[notation.Override, ...], _form(notation.TABLE, notation.parse_table)
+    ] = ()
+    tune: Annotated[bool, _form("1 or 0", _flag)] = False
+
+    def first_precision(self, trained_with_fp8: bool) -> Precision:
+        """What a layer gets, unless its weights turn out not to fit it."""
+        if self.precision != "auto":
+            return self.precision
+        return "fp8" if trained_with_fp8 else "bf16"
 
 
-def _cleaned(value: str) -> str:
-    return value.strip().strip("'\"").strip().lower()
+def parsed(name: str, typed: str, parse: Callable[[str], Any], required: str) -> Any:
+    """The value that was typed for a variable or an option, or a refusal that quotes it."""
+    try:
+        return parse(unquoted(typed))
+    except ValueError as error:
+        found = f"{name} is {typed!r:.200}" + (f": {error!s:.200}" if error.args else "")
+        raise Refusal(found, required, "correct it or unset it") from None
 
 
 def enabled(environment: Mapping[str, str] = os.environ) -> bool:
     """Whether the plugin is on. This reads no other variable."""
-    value = _cleaned(environment.get(SWITCH, ""))
-    if value not in _ON + _OFF:
-        raise Refusal(f"{SWITCH} is {environment[SWITCH]!r}", "1 or 0", "correct it or unset it")
-    return value in _ON
+    typed = environment.get(SWITCH, "")
+    return not unquoted(typed) or bool(parsed(SWITCH, typed, _flag, "1 or 0"))
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     """The settings, or a refusal that names the first variable that is misspelt or malformed."""
     fields = {f"{SWITCH}_{field.name.upper()}": field for field in msgspec.structs.fields(Settings)}
     values = {}
-    for name in sorted(environment):
-        value = _cleaned(environment[name])
-        if not name.startswith(f"{SWITCH}_") or not value or _SERVICE_LINK.search(name):
+    for name, typed in sorted(environment.items()):
+        if not name.startswith(f"{SWITCH}_") or not unquoted(typed) or _SERVICE_LINK.search(name):
             continue
         if name not in fields:
             (nearest,) = difflib.get_close_matches(name.upper(), fields, n=1, cutoff=0)
@@ -59,12 +93,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
                 f"unset it, or spell it {nearest}",
             )
         field = fields[name]
-        try:
-            values[field.name] = msgspec.convert(value, field.type, strict=False)
-        except msgspec.ValidationError:
-            raise Refusal(
-                f"{name} is {environment[name]!r}",
-                field.type.__metadata__[0].description,
-                "correct it or unset it",
-            ) from None
+        (form,) = field.type.__metadata__
+        parse = form.extra["parse"] or partial(_convert, field.type)
+        values[field.name] = parsed(name, typed, parse, form.description)
     return Settings(**values)

@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from dsv41_moe.adapter.bench.timing import microseconds
 from dsv41_moe.adapter.engine import LayerShape, Routed
+from dsv41_moe.adapter.tuning.timing import microseconds
 
 _BYTES_PER_WEIGHT = 17 / 32
 _READ_WORDS, _READ_BLOCK = 1 << 29, 8192

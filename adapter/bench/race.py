@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 import torch
 
-from dsv41_moe.adapter.bench import floor, timing, workload
-from dsv41_moe.adapter.engine import Engine, LayerShape, LoadedLayer, Routed, Weights
+from dsv41_moe.adapter import workload
+from dsv41_moe.adapter.bench import floor
+from dsv41_moe.adapter.engine import Engine, LayerShape, LoadedLayer, Rank, Routed, Weights
 from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.adapter.tuning import timing
 
 _CHECKED_ROWS = 256
 """Of each call."""
@@ -63,7 +67,7 @@ def race(
 ) -> ShapeResult:
     """Load and compile both layers, and then time them inside `gpu_alone`."""
     shape = workload.SHAPES[name]
-    with engine.single_layers(max(row_counts)):
+    with TemporaryDirectory() as folder, engine.single_layers(max(row_counts), Rank(Path(folder))):
         weights = workload.make_weights(shape, "cuda")
         layers = {
             "ours": engine.load_layer(shape, weights, settings),

@@ -12,8 +12,9 @@ from threading import Barrier
 import msgspec
 import torch
 
-from dsv41_moe.adapter.bench import workload
+from dsv41_moe.adapter import workload
 from dsv41_moe.adapter.bench.race import ShapeResult, race
+from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from dsv41_moe.adapter.engine import Engine
 from dsv41_moe.adapter.process import run_apart
 from dsv41_moe.adapter.settings import SWITCH, Settings
@@ -77,6 +78,8 @@ def run_bench(
     """Time the named shapes at the given row counts; all of the standard ones if none are given."""
     shapes, rows = list(dict.fromkeys(shapes or workload.SHAPES)), rows or workload.ROWS
     _require_possible(shapes, rows, settings)
+    # The calls are captured in graphs, and in a server a graph's row count has a plan of its own.
+    settings = msgspec.structs.replace(settings, ladder=settings.ladder or tuple(rows))
     environment = engine.environment(gpu=True) | {SWITCH: "0"}  # each race patches for itself
     progress("Loading and compiling both sets of kernels, which takes a minute or two")
     with multiprocessing.get_context("spawn").Manager() as manager:
@@ -99,7 +102,8 @@ def run_bench(
             for point in result.points
         ),
         gpu=torch.cuda.get_device_name(),
-        versions={name: version(name) for name in ("dsv41-moe", engine.name, "torch", "triton")},
+        versions={name: version(name) for name in ("dsv41-moe", engine.name, "torch", "triton")}
+        | {"kernels": kernels_fingerprint()},
         mean_ratio=geometric_mean(point.ratio for result in results for point in result.points),
         shapes=results,
     )

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
 import typer
 
-from dsv41_moe.adapter.settings import read_settings
+from dsv41_moe.adapter import notation
+from dsv41_moe.adapter.settings import parsed, read_settings
 from dsv41_moe.kernels.refusal import Refusal
 
 if TYPE_CHECKING:
     from dsv41_moe.adapter.engine import Engine
+    from dsv41_moe.adapter.preflight.plan import Deployment
 
 app = typer.Typer(
     help="Fast MXFP4 mixture-of-experts kernels for vLLM.",
@@ -28,12 +32,25 @@ class EngineName(StrEnum):
 
 EngineOption = Annotated[EngineName, typer.Option(help="The serving engine.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+MODEL_HELP = "A model's folder, its config.json, or its name on the Hugging Face hub."
+TpOption = Annotated[int, typer.Option(min=1, max=1024, help="Tensor-parallel ranks.")]
+EpOption = Annotated[bool, typer.Option("--ep", help="Give each rank whole experts.")]
 
 
 def _driver(name: EngineName) -> "Engine":
     from dsv41_moe.adapter.vllm.driver import Vllm
 
     return {EngineName.VLLM: Vllm}[name]()
+
+
+def _deployment(
+    engine: EngineName, model: str, tp: int, ep: bool, spec_tokens: int = 0, **flags: Any
+) -> "Deployment":
+    from dsv41_moe.adapter.preflight.plan import Deployment
+    from dsv41_moe.adapter.vllm.defaults import default_limits
+
+    limits = {EngineName.VLLM: default_limits}[engine]
+    return Deployment(model, tp, ep, spec_tokens, partial(limits, **flags))
 
 
 def _progress(message: str) -> None:
@@ -77,6 +94,68 @@ def demo(
 
         result = run_demo(_driver(engine), settings, trained=trained, progress=_progress)
     _finish(result, show_demo, as_json)
+
+
+@app.command()
+def check(
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
+    engine: EngineOption = EngineName.VLLM,
+    tp: TpOption = 1,
+    ep: EpOption = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Before a deploy: check the settings, the pin, drift, the GPU and a model."""
+    from dsv41_moe.adapter.cli.show import show_check
+    from dsv41_moe.adapter.preflight.check import run_check
+
+    deployment = None if model is None else _deployment(engine, model, tp, ep)
+    _finish(run_check(_driver(engine).target, deployment), show_check, as_json)
+
+
+@app.command()
+def pin(
+    out: Annotated[Path, typer.Option(help="The file to write, for DSV41_MOE_PIN to name.")],
+    engine: EngineOption = EngineName.VLLM,
+    tp: Annotated[int, typer.Option(help="Ranks to probe, on the CPU: 2, 4 or 8.")] = 2,
+    as_json: JsonOption = False,
+) -> None:
+    """Probe an engine build that has no pin and, if it passes, write one."""
+    with _no_traceback(as_json):
+        from dsv41_moe.adapter.cli.show import show_pin
+        from dsv41_moe.adapter.preflight.pin import run_pin
+
+        result = run_pin(_driver(engine), out, tp, _progress)
+    _finish(result, show_pin, as_json)
+
+
+def _engine_limit(text: str) -> Any:
+    return typer.Option(min=1, max=notation.MAX_SIZE, help=text, show_default="the engine's")
+
+
+@app.command()
+def plan(
+    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
+    engine: EngineOption = EngineName.VLLM,
+    tp: TpOption = 1,
+    ep: EpOption = False,
+    max_tokens: Annotated[int | None, _engine_limit("The most tokens in a batch.")] = None,
+    max_requests: Annotated[int | None, _engine_limit("The most requests in a batch.")] = None,
+    graph_bs: Annotated[
+        str, typer.Option(help="The batch sizes that the engine captures, as 1-8,10,12.")
+    ] = "",
+    spec_tokens: Annotated[int, typer.Option(min=0, max=256, help="Speculative tokens.")] = 0,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the capacities, chunk, graph coverage and plans that a server would prepare."""
+    with _no_traceback(as_json):
+        from dsv41_moe.adapter.cli.show import show_plan
+        from dsv41_moe.adapter.preflight.plan import run_plan
+
+        batches = parsed("--graph-bs", graph_bs, notation.parse_sizes, notation.SIZES)
+        flags = {"max_tokens": max_tokens, "max_requests": max_requests, "graph_batches": batches}
+        deployment = _deployment(engine, model, tp, ep, spec_tokens, **flags)
+        result = run_plan(deployment, read_settings())
+    _finish(result, show_plan, as_json)
 
 
 @app.command()

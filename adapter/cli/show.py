@@ -1,14 +1,21 @@
 """Results as a person reads them."""
 
+import shlex
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from dsv41_moe.adapter.notation import format_sizes
+from dsv41_moe.adapter.settings import SWITCH
+
 if TYPE_CHECKING:
     from dsv41_moe.adapter.bench.run import BenchResult
     from dsv41_moe.adapter.demo.run import DemoResult
+    from dsv41_moe.adapter.preflight.check import CheckResult
+    from dsv41_moe.adapter.preflight.pin import PinResult
+    from dsv41_moe.adapter.preflight.plan import PlanResult
 
 _HEADINGS = ("rows", "ours µs", "stock µs", "ratio", "of floor", "our error", "stock error")
 
@@ -26,6 +33,43 @@ def show_demo(result: "DemoResult") -> None:
         f"{result.engine + ':':<14}{result.tokens}\ntransformers: {result.expected_tokens}"
     )
     console.print("Passed." if result.ok else "FAILED: the tokens differ, or a layer is not ours.")
+
+
+def show_check(result: "CheckResult") -> None:
+    console = _console()
+    for check in result.checks:
+        status = check.status if check.ok else check.status.upper()
+        console.print(f"{check.name:<9}{status:<9}{check.detail}")
+        for label, text in (("Required", check.required), ("Remedy", check.remedy)):
+            if text:
+                console.print(f"{'':<18}{label}: {text}.")
+    console.print("Passed." if result.ok else "FAILED.")
+
+
+def show_pin(result: "PinResult") -> None:
+    console = _console()
+    for probe in result.probes:
+        console.print(f"{probe}: {probe.precision}, error {probe.error:.2%}")
+    console.print(f"{len(result.differences)} symbols differ from the newest built-in pin.")
+    console.print(
+        f"Pinned {result.engine} {result.version} with Triton {result.triton}. "
+        f"Serve with {SWITCH}_PIN={shlex.quote(result.path)}"
+    )
+
+
+def show_plan(result: "PlanResult") -> None:
+    console = _console()
+    for plan in result.geometries:
+        console.print(f"{plan.role}: {plan.summary()}")
+        runs = (f"{run.first}-{run.last}={run.plan}" for run in plan.plans)
+        for label, text in (
+            ("capacities", format_sizes(plan.capacities)),
+            ("launch limit", f"{plan.launch_limit} rows"),
+            ("plans", ",".join(runs)),
+            *(("note", warning) for warning in plan.warnings()),
+        ):
+            console.print(f"  {label:<14}{text}")
+    console.print(f"Scratch on each device: {-(-result.scratch_bytes >> 20)} MiB")
 
 
 def show_bench(result: "BenchResult") -> None:

@@ -1,7 +1,6 @@
 """IBM's trained Granite 3.1 1B-A400M, with its experts rounded to MXFP4."""
 
 import json
-import os
 import shutil
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, GraniteMoeForCausalLM
 
 from dsv41_moe.adapter.demo.model import DemoModel, greedy, save_mxfp4
+from dsv41_moe.adapter.files import cache_folder
 from dsv41_moe.kernels.moe import mxfp4
 from dsv41_moe.kernels.refusal import Refusal
 
@@ -42,7 +42,7 @@ def _rounded(original: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 def fetch() -> Path:
     """The folder of the MXFP4 checkpoint, which is made once and kept in the user's cache."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsv41-moe")
+    cache = cache_folder()
     folder = cache / "granite-3.1-1b-a400m-mxfp4"
     if folder.exists():
         return folder

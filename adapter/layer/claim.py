@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from dsv41_moe.adapter.settings import SWITCH, Settings
+from dsv41_moe.adapter.planning import Limits
+from dsv41_moe.adapter.settings import SWITCH, WAY_BACK, Settings
 from dsv41_moe.kernels.moe import Activation, Refusal, has_kernels
-from dsv41_moe.kernels.plans import Geometry
+from dsv41_moe.kernels.plans import Geometry, Precision
 
 
 class Obstacle(NamedTuple):
@@ -26,6 +27,8 @@ class LayerSpec:
 
     name: str
     experts: int
+    routed_experts: int
+    """Of all ranks."""
     hidden: int
     intermediate: int
     top_k: int
@@ -35,14 +38,16 @@ class LayerSpec:
     trained_with_fp8: bool
     dtype: torch.dtype
     device: torch.device
-    max_tokens: int
+    limits: Limits
     captures_graphs: bool
+
+    def geometry(self, precision: Precision) -> Geometry:
+        return Geometry(self.experts, self.hidden, self.intermediate, self.top_k, precision)
 
 
 def refusal(name: str, obstacle: Obstacle) -> Refusal:
     """A refusal of the named layer, whose remedy includes the way back to stock kernels."""
-    way_back = f"set {SWITCH}=0 to serve on the engine's own kernels"
-    remedy = f"{obstacle.remedy}, or {way_back}" if obstacle.remedy else way_back
+    remedy = f"{obstacle.remedy}, or {WAY_BACK}" if obstacle.remedy else WAY_BACK
     return Refusal(f"layer {name}: {obstacle.found}", obstacle.required, remedy)
 
 
@@ -55,17 +60,21 @@ def naming(name: str) -> Iterator[None]:
         raise refusal(name, Obstacle(error.found, error.required, error.remedy)) from None
 
 
+def device_obstacle(device: torch.device) -> Obstacle | None:
+    if has_kernels(device):
+        return None
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return Obstacle(
+        f"the device is {name}", "a Hopper GPU (compute capability 9.0)", "serve on an H100 or H200"
+    )
+
+
 def _obstacles(spec: LayerSpec, settings: Settings) -> Iterator[Obstacle]:
     on_gpu = spec.device.type == "cuda"
     if spec.dtype != torch.bfloat16:
         yield Obstacle(f"activations are {spec.dtype}", "bfloat16", "pass --dtype bfloat16")
-    if settings.backend == "auto" and not has_kernels(spec.device):
-        device = torch.cuda.get_device_name(spec.device) if on_gpu else spec.device.type
-        yield Obstacle(
-            f"the device is {device}",
-            "a Hopper GPU (compute capability 9.0)",
-            "serve on an H100 or H200",
-        )
+    if settings.backend == "auto" and (obstacle := device_obstacle(spec.device)):
+        yield obstacle
     if settings.backend == "reference" and on_gpu and spec.captures_graphs:
         yield Obstacle(
             f"{SWITCH}_BACKEND=reference waits for the device, and CUDA graphs are on",
@@ -78,5 +87,3 @@ def claim(spec: LayerSpec, settings: Settings) -> None:
     """Refuse a layer that our kernels cannot serve."""
     for obstacle in _obstacles(spec, settings):
         raise refusal(spec.name, obstacle)
-    with naming(spec.name):
-        Geometry(spec.experts, spec.hidden, spec.intermediate, spec.top_k, "bf16")

@@ -1,36 +1,25 @@
 """A claimed layer, from the engine's loader to its calls."""
 
+import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-from weakref import WeakValueDictionary
+from importlib.metadata import version
 
 import torch
 
+from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from dsv41_moe.adapter.layer.claim import LayerSpec, Obstacle, claim, naming, refusal
-from dsv41_moe.adapter.settings import SWITCH, Settings
+from dsv41_moe.adapter.layer.runtime import Prepared, Runtime
+from dsv41_moe.adapter.settings import SWITCH
 from dsv41_moe.adapter.status import LayerReport, ModelReport
-from dsv41_moe.kernels.moe import Checkpoint, Experts, Workspace
+from dsv41_moe.kernels.moe import Checkpoint, Experts
 from dsv41_moe.kernels.moe.mxfp4 import NAN_SCALE
 from dsv41_moe.kernels.plans import Precision
 
 
-class Runtime:
-    """What the layers of a process share: the settings, and one scratch for each device."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._workspaces: WeakValueDictionary[torch.device, Workspace] = WeakValueDictionary()
-
-    def workspace(self, device: torch.device) -> Workspace:
-        workspace = self._workspaces.get(device)
-        if workspace is None:
-            workspace = self._workspaces[device] = Workspace(device, self.settings.scratch_mb << 20)
-        return workspace
-
-
-class Converted(NamedTuple):
-    experts: Experts
-    workspace: Workspace
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
 
 
 class Layer:
@@ -38,9 +27,12 @@ class Layer:
 
     def __init__(self, spec: LayerSpec, runtime: Runtime) -> None:
         claim(spec, runtime.settings)
+        with naming(spec.name):  # what cannot be planned is refused before the weights load
+            runtime.plan(spec, runtime.settings.first_precision(spec.trained_with_fp8))
         self.spec = spec
         self._runtime = runtime
-        self._converted: Converted | None = None
+        self._converted: Prepared | None = None
+        self._seconds = (0.0, 0.0)
 
     def _first_scales(
         self, w13_scale: torch.Tensor, w2_scale: torch.Tensor
@@ -65,7 +57,7 @@ class Layer:
         expert_map: torch.Tensor | None,
         on_every_rank: Callable[[bool], bool],
     ) -> dict[str, torch.Tensor]:
-        """Convert w13, its scales, w2 and its scales in place, and warm the kernels.
+        """Convert w13, its scales, w2 and its scales in place, and plan and warm the kernels.
 
         Returns the packed tensors, for the engine to own. `on_every_rank` tells whether a
         condition holds on all the ranks that share this layer.
@@ -75,6 +67,7 @@ class Layer:
             raise refusal(spec.name, RELOADING)
         w13, w13_scale, w2, w2_scale = weights
         w13_bias, w2_bias = biases
+        began = _clock(w2.device)
         self._require_loaded(w13_scale, w2_scale)
         with naming(spec.name):
             checkpoint = Checkpoint(
@@ -92,9 +85,9 @@ class Layer:
             experts = Experts.from_checkpoint(
                 checkpoint, spec.activation, precision, settings.backend
             )
-            workspace = self._runtime.workspace(experts.device)
-            experts.warm(spec.max_tokens, workspace, expert_map)
-        self._converted = Converted(experts, workspace)
+            packed = _clock(experts.device)
+            self._converted = self._runtime.prepare(spec, experts, expert_map)
+        self._seconds = packed - began, _clock(experts.device) - packed
         return experts.tensors()
 
     def _require_loaded(self, w13_scale: torch.Tensor, w2_scale: torch.Tensor) -> None:
@@ -124,7 +117,7 @@ class Layer:
             raise refusal(self.spec.name, obstacle)
         return asked
 
-    def converted(self, *held: torch.Tensor) -> Converted:
+    def converted(self, *held: torch.Tensor) -> Prepared:
         """The layer's kernels, given that the engine still holds their w13 and w2 as `held`."""
         if self._converted is not None:
             packed = self._converted.experts.layer
@@ -141,7 +134,15 @@ class Layer:
     def report(self) -> LayerReport:
         experts = self.converted().experts
         size = sum(tensor.nbytes for tensor in experts.tensors().values())
-        return LayerReport(self.spec.name, experts.precision, experts.backend, size)
+        return LayerReport(self.spec.name, experts.precision, experts.backend, size, *self._seconds)
+
+    def constants(self) -> str:
+        """All that makes this layer's code differ from another's, as far as it is known yet."""
+        spec, settings = self.spec, self._runtime.settings
+        if self._converted is None:
+            return repr((spec.geometry("bf16"), spec.activation, settings.precision))
+        experts = self._converted.experts
+        return repr((self._converted.key, spec.activation, experts.backend))
 
 
 RELOADING = Obstacle(
@@ -153,6 +154,16 @@ RELOADING = Obstacle(
 
 def audit(model: str, layers: Sequence[Layer], layers_total: int) -> ModelReport:
     """Report on a loaded model, or refuse it if a claimed layer was not converted."""
-    workspaces = {layer.converted().workspace for layer in layers}
-    scratch = sum(workspace.scratch.nbytes for workspace in workspaces)
-    return ModelReport(model, [layer.report() for layer in layers], layers_total, scratch)
+    prepared = [layer.converted() for layer in layers]
+    scratch = sum(workspace.scratch.nbytes for workspace in {each.workspace for each in prepared})
+    plans = list({id(each.plan): each.plan for each in prepared}.values())
+    return ModelReport(model, [layer.report() for layer in layers], layers_total, scratch, plans)
+
+
+def cache_key(layers: Sequence[Layer]) -> dict[str, object]:
+    """What an engine must add to the key of anything that it compiles around these layers."""
+    return {
+        "version": version("dsv41-moe"),
+        "kernels": kernels_fingerprint(),
+        "layers": [layer.constants() for layer in layers],
+    }

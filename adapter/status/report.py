@@ -4,12 +4,16 @@ from collections import Counter
 
 import msgspec
 
+from dsv41_moe.adapter.planning import LayerPlan
+
 
 class LayerReport(msgspec.Struct, frozen=True):
     name: str
     precision: str
     backend: str
     weight_bytes: int
+    convert_seconds: float
+    warm_seconds: float
 
 
 class ModelReport(msgspec.Struct, frozen=True):
@@ -18,6 +22,8 @@ class ModelReport(msgspec.Struct, frozen=True):
     layers_total: int
     """Expert layers in any format."""
     scratch_bytes: int
+    plans: list[LayerPlan]
+    """One for each geometry."""
 
     @property
     def backend(self) -> str:
@@ -30,8 +36,11 @@ class ModelReport(msgspec.Struct, frozen=True):
             name if len(counts) == 1 else f"{name} in {count}" for name, count in counts.items()
         )
         caveat = " (slow: not the tuned kernels)" if "reference" in self.backend else ""
+        converting = sum(layer.convert_seconds for layer in self.converted)
+        warming = sum(layer.warm_seconds for layer in self.converted)
         return (
             f"dsv41-moe: {self.model}: {len(self.converted)} of {self.layers_total} expert layers "
             f"converted, precision {precision}, backend {self.backend}{caveat}, "
-            f"scratch {self.scratch_bytes / 2**20:.0f} MiB"
+            f"scratch {-(-self.scratch_bytes >> 20)} MiB; "
+            f"{converting:.2f} s to convert, {warming:.2f} s to warm up"
         )

@@ -7,13 +7,8 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from dsv41_moe.adapter.layer import Layer, audit, refusal
 from dsv41_moe.adapter.status import ModelReport
-from dsv41_moe.adapter.vllm import translate
+from dsv41_moe.adapter.vllm import formats, translate
 from dsv41_moe.adapter.vllm.method import Dsv41Method
-
-
-def _is_mega_moe(module: Any) -> bool:
-    """DeepGEMM's megakernel holds experts in a module of its own, with no quantisation method."""
-    return getattr(getattr(module, "weight_format", None), "name", None) == "mxfp4"
 
 
 def our_layers(model: torch.nn.Module) -> list[Layer]:
@@ -23,9 +18,17 @@ def our_layers(model: torch.nn.Module) -> list[Layer]:
         method = module.quant_method if isinstance(module, RoutedExperts) else None
         if isinstance(method, Dsv41Method):
             layers.append(method.claimed)
-        elif translate.is_mxfp4(method) or _is_mega_moe(module):
+        elif formats.is_mxfp4(method) or formats.is_mega_moe(module):
             raise refusal(name, translate.foreign_format(method or module))
     return layers
+
+
+def configured_layers(config: Any) -> list[Layer]:
+    """Our layers among those that were built under a vLLM configuration."""
+    built = config.compilation_config.static_forward_context.values()
+    experts = (getattr(runner, "routed_experts", None) for runner in built)
+    methods = (getattr(module, "quant_method", None) for module in experts)
+    return [method.claimed for method in methods if isinstance(method, Dsv41Method)]
 
 
 def report(model: torch.nn.Module) -> ModelReport:

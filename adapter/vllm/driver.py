@@ -1,19 +1,17 @@
 """vLLM behind the Engine protocol. It is imported late, once its environment is set."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.util import find_spec
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
 
-from dsv41_moe.adapter.engine import Generation, LayerShape, LoadedLayer, Weights
+from dsv41_moe.adapter.engine import Generation, LayerShape, LoadedLayer, Rank, Weights
 from dsv41_moe.adapter.settings import SWITCH, Settings
 from dsv41_moe.adapter.status import ModelReport
-from dsv41_moe.kernels.refusal import Refusal
+from dsv41_moe.adapter.vllm.target import VLLM
 
 _EVERYWHERE = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -54,15 +52,11 @@ def engine_arguments(tokens: int) -> dict[str, Any]:
 
 
 class Vllm:
-    name = "vllm"
+    name = VLLM.package
+    target = VLLM
 
     def environment(self, *, gpu: bool) -> dict[str, str]:
-        if find_spec("vllm") is None:
-            raise Refusal(
-                "vLLM is not installed",
-                "vLLM 0.36.0 in this Python",
-                "run `pip install '.[vllm]'` in a checkout of dsv41-moe",
-            )
+        VLLM.folder()
         return _EVERYWHERE | ({} if gpu else _ON_A_CPU)
 
     def generate(
@@ -87,12 +81,10 @@ class Vllm:
         finally:
             engine.llm_engine.model_executor.shutdown()  # its workers; the rest ends with us
 
-    @contextmanager
-    def single_layers(self, max_tokens: int) -> Iterator[None]:
+    def single_layers(self, max_tokens: int, rank: Rank) -> AbstractContextManager[object]:
         from dsv41_moe.adapter.vllm import standalone
 
-        with TemporaryDirectory() as folder, standalone.rank(Path(folder), max_tokens):
-            yield
+        return standalone.rank(rank, max_tokens)
 
     def load_layer(
         self, shape: LayerShape, weights: Weights, settings: Settings | None

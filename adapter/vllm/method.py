@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeig
 from vllm.model_executor.layers.quantization import mxfp4
 
 from dsv41_moe.adapter.layer import Layer, Obstacle, Runtime, refusal
-from dsv41_moe.adapter.vllm import translate
+from dsv41_moe.adapter.vllm import formats, translate
 
 _PARAMETERS = {"codes": "weight", "residuals": "weight_scale"}
 """The packed tensors that take the place of a parameter of another name."""
@@ -66,8 +66,8 @@ class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
         expert_map: torch.Tensor | None,
         **_: Any,
     ) -> None:
-        experts, workspace = self._layer.converted(w1, w2)
-        experts(hidden_states, topk_ids, topk_weights, expert_map, output, workspace)
+        experts, workspace, schedule, _key, _plan = self._layer.converted(w1, w2)
+        experts(hidden_states, topk_ids, topk_weights, expert_map, output, workspace, plan=schedule)
 
 
 class Dsv41Method(mxfp4.FusedMoEMethodBase):
@@ -144,7 +144,7 @@ def no_backend_search() -> AbstractContextManager[Any]:
 
 def choose(layer: Any, stock: Any, runtime: Runtime) -> Any:
     """Our method in place of the `stock` one that vLLM chose, unless the layer is not MXFP4."""
-    if not translate.is_mxfp4(stock):
+    if not formats.is_mxfp4(stock):
         return stock
     claimed = Layer(translate.describe(layer, stock), runtime)
     gpt_oss = isinstance(stock, mxfp4.GptOssMxfp4MoEMethod)

@@ -1,26 +1,29 @@
-"""The entry point that vLLM calls in each of its processes.
+"""The two ways in: vLLM's entry point, and the start-up hook for processes that skip it.
 
 vLLM swallows an error in importing a plugin, and then runs without it. So this module imports
-nothing that can fail, and all else is imported inside the call, whose errors stop the server.
+nothing that can fail, and all else is imported inside the calls, whose errors stop the server.
 """
 
 from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dsv41_moe.adapter.drift.startup import Startup
 
 
 def register() -> None:
-    """Patch vLLM, unless DSV41_MOE=0."""
-    from dsv41_moe.adapter.settings import enabled, read_settings
+    """Check vLLM and patch it now, unless DSV41_MOE=0."""
+    from _dsv41_moe_boot import is_off
 
-    if enabled():
-        _patch()
-        read_settings()
+    if not is_off():
+        watch().from_entry_point()
 
 
 @cache
-def _patch() -> None:
-    from dsv41_moe.adapter.layer import Runtime
-    from dsv41_moe.adapter.settings import read_settings
-    from dsv41_moe.adapter.vllm.patch import Patch
+def watch() -> "Startup":
+    """Check vLLM and patch it no later than when it builds an expert layer."""
+    from dsv41_moe.adapter.drift.startup import Startup
+    from dsv41_moe.adapter.vllm import formats
+    from dsv41_moe.adapter.vllm.patch import make_patch
 
-    # vLLM calls a plugin once even if it raises. Read late, a bad setting also stops a second try.
-    Patch(cache(lambda: Runtime(read_settings()))).apply()
+    return Startup(make_patch, formats.in_expert_layer, formats.holds_mxfp4)

@@ -3,34 +3,34 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
+from importlib import import_module
 from typing import Any
 
 import torch
 from vllm import distributed
-from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.config import ParallelConfig, VllmConfig, get_current_vllm_config, set_current_vllm_config
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedScaleMode
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from dsv41_moe.adapter.engine import LayerShape, LoadedLayer, Routed, Weights
-from dsv41_moe.adapter.layer import Runtime
+from dsv41_moe.adapter.engine import LayerShape, LoadedLayer, Rank, Routed, Weights
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.vllm.patch import Patch
+from dsv41_moe.adapter.vllm import loaders
+from dsv41_moe.adapter.vllm.patch import make_patch
 
 
 @contextmanager
-def rank(
-    meeting_place: Path, max_tokens: int, index: int = 0, ranks: int = 1, **parallel: Any
-) -> Iterator[Any]:
-    """Make this process one of `ranks` tensor-parallel ranks, which share a folder."""
-    config = VllmConfig(parallel_config=ParallelConfig(tensor_parallel_size=ranks, **parallel))
+def rank(place: Rank, max_tokens: int) -> Iterator[Any]:
+    """Make this process one of the tensor-parallel ranks."""
+    folder, index, ranks, expert_parallel = place
+    parallel = ParallelConfig(tensor_parallel_size=ranks, enable_expert_parallel=expert_parallel)
+    config = VllmConfig(parallel_config=parallel)
     config.scheduler_config.max_num_batched_tokens = max_tokens
     with set_current_vllm_config(config), torch.inference_mode():
-        address = (meeting_place / "ranks").as_uri()
+        address = (folder / "ranks").as_uri()
         distributed.init_distributed_environment(ranks, index, address, index, backend="gloo")
         distributed.initialize_model_parallel(ranks)
         if current_platform.is_cpu():
@@ -55,21 +55,25 @@ def _family_arguments(family: str) -> dict[str, Any]:
             "activation": "swigluoai",
             "routed_experts_cls": GptOssRoutedExperts,
         }
-    if family == "deepseek":
-        from vllm.models.deepseek_v41.quant_config import DeepseekV4FP8Config
-
+    if family in loaders.DEEPSEEK:
+        config = import_module(f"{loaders.DEEPSEEK[family]}.quant_config").DeepseekV4FP8Config
         quantization = {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
-            "weight_block_size": [32, 32],
+            "weight_block_size": [32, 32] if family == "deepseek" else [128, 128],
             "scale_fmt": "ue8m0",
         }
-        return {"quant_config": DeepseekV4FP8Config.from_config(quantization), "swiglu_limit": 10.0}
+        return {"quant_config": config.from_config(quantization), "swiglu_limit": 10.0}
     return {"quant_config": Mxfp4Config()}
 
 
 def build(name: str, shape: LayerShape, **arguments: Any) -> Any:
     """The runner, router and all, of a layer whose `shape` is the whole of it over all ranks."""
+    if shape.routed_scale != 1:
+        arguments |= {
+            "routed_scaling_factor": shape.routed_scale,
+            "routed_scale_mode": RoutedScaleMode.OUTPUT,
+        }
     with set_default_torch_dtype(torch.bfloat16), torch.device(current_platform.device_type):
         return FusedMoEFactory(
             shape.experts,
@@ -81,41 +85,17 @@ def build(name: str, shape: LayerShape, **arguments: Any) -> Any:
         )
 
 
-def load(layer: Any, shape: LayerShape, weights: Weights) -> None:
-    """Hand a checkpoint to the layer's loader, expert by expert, as its model would."""
-    names = (
-        "w13_weight",
-        "w13_weight_scale",
-        "w2_weight",
-        "w2_weight_scale",
-        "w13_bias",
-        "w2_bias",
-    )
-    for name, tensor in zip(names, weights, strict=True):
-        if tensor is None:
-            continue
-        if name.startswith("w2"):
-            shards = {"gpt_oss_w2" if shape.family == "gpt-oss" else "w2": tensor}
-        elif shape.family == "gpt-oss":
-            shards = {"gpt_oss_w13": torch.stack(tensor.chunk(2, 1), 2).flatten(1, 2)}
-        else:
-            shards = dict(zip(("w1", "w3"), tensor.chunk(2, 1), strict=True))
-        parameter = getattr(layer, name)
-        for shard, experts in shards.items():
-            for expert, values in enumerate(experts):
-                parameter.weight_loader(parameter, values, name, shard, expert)
-
-
 def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None) -> LoadedLayer:
     """A layer that is ready to call: ours under `settings`, or the stock one if None."""
+    built = len(get_current_vllm_config().compilation_config.static_forward_context)
     with ExitStack() as stack:
         if settings is not None:
-            patch = Patch(partial(Runtime, settings))
+            patch = make_patch(settings)
             patch.apply()
             stack.callback(patch.undo)
-        name = f"{'stock' if settings is None else 'ours'}.layers.0.experts"
-        layer = build(name, shape).routed_experts
-    load(layer, shape, weights)
+        runner = build(f"layers.{built}.experts", shape)
+    loaders.load(runner, shape, weights)
+    layer = runner.routed_experts
     method = layer.quant_method
     method.process_weights_after_loading(layer)
 
@@ -125,6 +105,11 @@ def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None)
             return partial(layer.forward_monolithic, tokens, call.logits)
         return partial(layer.forward_modular, tokens, call.topk_weights, call.topk_ids)
 
+    def whole(call: Routed) -> torch.Tensor:
+        output: torch.Tensor = runner(call.tokens.clone(), call.logits)
+        return output
+
     kernels = type(method.moe_kernel.fused_experts).__name__
     precision = "" if settings is None else method.claimed.report().precision
-    return LoadedLayer(kernels, precision, bind, sum(part.nbytes for part in layer.parameters()))
+    size = sum(part.nbytes for part in layer.parameters())
+    return LoadedLayer(kernels, precision, bind, whole, size)

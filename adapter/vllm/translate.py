@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, get_current_vllm_config
-from vllm.model_executor.layers.quantization.mxfp4 import (
-    GptOssMxfp4MoEMethod,
-    Mxfp4MoEMethod,
-    PackedMxfp4MoEMethod,
-)
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
 
 from dsv41_moe.adapter.layer import LayerSpec, Obstacle, refusal
+from dsv41_moe.adapter.vllm.formats import has_class
+from dsv41_moe.adapter.vllm.limits import current_limits
 from dsv41_moe.kernels.moe import Activation
 from dsv41_moe.kernels.plans import GROUP
 
@@ -20,28 +18,10 @@ _GPT_OSS = Activation(limit=7.0, alpha=1.702, up_offset=1.0)
 _TAKEN = {"GptOssMxfp4MoEMethod", "Mxfp4MoEMethod", "MarlinMxfp4MoEMethod"}
 
 
-def is_mxfp4(method: Any) -> bool:
-    """Whether a quantisation method holds MXFP4 experts, in a format that we take or not."""
-    if isinstance(method, Mxfp4MoEMethod | GptOssMxfp4MoEMethod):
-        return True
-    classes = {cls.__name__ for cls in type(method).__mro__}
-    if "HummingMoEMethod" in classes:
-        from vllm.model_executor.layers.quantization.utils.humming.schema import (
-            weight_schema_to_quant_key,
-        )
-        from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Static
-
-        schema = method.force_weight_schema or method.weight_schema
-        return bool(weight_schema_to_quant_key(schema, method.moe.in_dtype) == kMxfp4Static)
-    return "Mxfp4OnlineMoEMethod" in classes or getattr(method, "weight_dtype", None) == "mxfp4"
-
-
 def foreign_format(holder: Any) -> Obstacle:
     """The obstacle of MXFP4 experts that a method or module of another kind would run."""
-    packed = isinstance(holder, PackedMxfp4MoEMethod)
     return Obstacle(
-        f"vLLM would run its MXFP4 experts through {type(holder).__name__}"
-        + (" (a compressed-tensors or INC checkpoint)" if packed else ""),
+        f"vLLM would run its MXFP4 experts through {type(holder).__name__}",
         "a DeepSeek V4, gpt-oss or plain mxfp4 checkpoint, on vLLM's ordinary expert layer",
         "serve such a checkpoint with no --quantization or --moe-backend flag",
     )
@@ -61,7 +41,7 @@ def _modes(layer: Any, config: Any) -> Iterator[Obstacle]:
         (parallel.enable_eplb, "expert load balancing", "drop --enable-eplb"),
         (config.parallel_config.use_ubatching, "overlapped micro-batches", "drop --enable-dbo"),
         (offloads, "weight offloading", "turn it off"),
-        (moe.require_partial_expert_execution, "expert substitution", ""),
+        (has_class(layer, "substituted"), "expert substitution", ""),
         (layer.apply_router_weight_on_input, "routing weights applied to the input", ""),
     ):
         if active:
@@ -94,11 +74,12 @@ def describe(layer: Any, method: Any) -> LayerSpec:
     for obstacle in _obstacles(layer, method, config):
         raise refusal(layer.layer_name, obstacle)
     gpt_oss = isinstance(method, GptOssMxfp4MoEMethod)
-    trained_with = method.activation_key or moe.qat_activation_key
+    trained_with = getattr(method, "activation_key", None) or moe.qat_activation_key
     intermediate = moe.intermediate_size_per_partition
     return LayerSpec(
         name=layer.layer_name,
         experts=moe.num_local_experts,
+        routed_experts=moe.num_experts,
         hidden=moe.hidden_dim,
         intermediate=intermediate + -intermediate % GROUP,
         top_k=moe.experts_per_token,
@@ -107,6 +88,6 @@ def describe(layer: Any, method: Any) -> LayerSpec:
         trained_with_fp8=trained_with is not None and trained_with.dtype == torch.float8_e4m3fn,
         dtype=moe.in_dtype,
         device=torch.device(moe.device),
-        max_tokens=moe.max_num_tokens,
+        limits=current_limits(config),
         captures_graphs=config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
     )

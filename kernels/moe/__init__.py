@@ -3,7 +3,17 @@
 from dsv41_moe.kernels.moe.activation import Activation
 from dsv41_moe.kernels.moe.checkpoint import Checkpoint
 from dsv41_moe.kernels.moe.experts import Backend, Experts, has_kernels
+from dsv41_moe.kernels.moe.keys import LayerKey
 from dsv41_moe.kernels.moe.workspace import Workspace
 from dsv41_moe.kernels.refusal import Refusal
 
-__all__ = ["Activation", "Backend", "Checkpoint", "Experts", "Refusal", "Workspace", "has_kernels"]
+__all__ = [
+    "Activation",
+    "Backend",
+    "Checkpoint",
+    "Experts",
+    "LayerKey",
+    "Refusal",
+    "Workspace",
+    "has_kernels",
+]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from dsv41_moe.kernels.moe.activation import Activation
+from dsv41_moe.kernels.moe.keys import LayerKey
 from dsv41_moe.kernels.moe.layout import Projection
 from dsv41_moe.kernels.plans import Geometry
 
@@ -16,6 +17,10 @@ class PackedLayer:
     activation: Activation
     gate_up: Projection
     down: Projection
+
+    def key(self, expert_map: torch.Tensor | None) -> LayerKey:
+        tensors = self.gate_up.bias, self.down.bias, expert_map
+        return LayerKey(self.geometry, *("" if t is None else str(t.dtype) for t in tensors))
 
 
 class Batch(NamedTuple):
@@ -29,6 +34,8 @@ class Batch(NamedTuple):
     fault: torch.Tensor
 
     def chunk(self, start: int, rows: int) -> "Batch":
+        if start == 0 and rows >= len(self.tokens):
+            return self
         at = slice(start, start + rows)
         return self._replace(
             tokens=self.tokens[at],

@@ -1,6 +1,6 @@
 """The layer that callers hold: it checks a call, cuts it into chunks and hands it to a backend."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from typing import Literal, Self
 
@@ -12,7 +12,7 @@ from dsv41_moe.kernels.moe.call import Batch, PackedLayer
 from dsv41_moe.kernels.moe.checkpoint import Checkpoint
 from dsv41_moe.kernels.moe.layout import Projection
 from dsv41_moe.kernels.moe.workspace import Workspace
-from dsv41_moe.kernels.plans import Plan, Precision, all_plans, choose_plan
+from dsv41_moe.kernels.plans import Plan, Precision, Schedule, all_plans, choose_plan
 from dsv41_moe.kernels.refusal import Refusal
 
 Backend = Literal["hopper", "reference"]
@@ -137,7 +137,7 @@ class Experts:
         out: torch.Tensor | None = None,
         workspace: Workspace | None = None,
         *,
-        plan: Plan | None = None,
+        plan: Plan | Schedule | None = None,
     ) -> torch.Tensor:
         """For each row of x, the weighted sum of its experts' outputs.
 
@@ -148,7 +148,7 @@ class Experts:
             expert_map: for each id, its expert on this device, or -1.
             out: bf16 [M, K], to hold the result.
             workspace: scratch to use in place of this layer's own.
-            plan: tile shapes to use in place of the built-in choice.
+            plan: tile shapes to use in place of the built-in choice, or a schedule of them.
         """
         workspace = workspace or self.workspace
         self._check(x, topk_ids, topk_weights, expert_map, out, workspace)
@@ -164,46 +164,51 @@ class Experts:
             out if checks.is_dense(out) else x.new_empty(x.shape),
             workspace.fault,
         )
-        if self.backend == "reference":
-            reference.run(self.layer, batch)
+        if isinstance(plan, Schedule):
+            for piece in plan.cut(len(x)):
+                self._run(batch.chunk(piece.start, piece.rows), workspace, piece.plan)
         else:
-            self._launch(batch, workspace, plan)
+            self._run(batch, workspace, plan)
         return out if batch.out is out else out.copy_(batch.out)
 
-    def warm(self, rows: int, workspace: Workspace, expert_map: torch.Tensor | None = None) -> None:
+    def warm(
+        self,
+        rows: int,
+        workspace: Workspace,
+        expert_map: torch.Tensor | None = None,
+        plans: Iterable[Plan] = (),
+    ) -> None:
         """Reserve scratch for `rows` tokens, and compile every kernel that a call can need.
 
-        That covers calls with int32 ids and float32 weights.
+        That is a call on one of `plans`, or on any plan if none are given.
         """
-        if self.backend == "reference":
+        buffers = workspace.reserve(self.geometry, rows)
+        if self.backend == "reference" or rows < 1:
             return
-        from dsv41_moe.kernels.moe.stages.route import sort_thresholds
+        from dsv41_moe.kernels.moe import warmup
 
-        geometry = self.geometry
-        rows = min(rows, workspace.reserve(geometry, rows).rows)
-        plans = all_plans(geometry)
-        cases = [(1, plan) for plan in plans]
-        cases += [(count, plans[0]) for count in sort_thresholds(geometry.top_k) if count <= rows]
-        for count, plan in cases:
-            x = torch.zeros(count, geometry.hidden, dtype=torch.bfloat16, device=self.device)
-            ids = x.new_full((count, geometry.top_k), -1, dtype=torch.int32)
-            self(x, ids, ids.float(), expert_map, workspace=workspace, plan=plan)
+        plans, rows = tuple(plans) or all_plans(self.geometry), min(rows, buffers.rows)
+        with torch.cuda.device(self.device):
+            trials = warmup.trials(self.layer, plans, rows, expert_map, workspace.fault)
+            for trial in warmup.compile_trials(self.layer, trials, buffers):
+                self._run(trial.batch, workspace, trial.key.plan)  # loads them onto the device
 
-    def _launch(self, batch: Batch, workspace: Workspace, plan: Plan | None) -> None:
+    def _run(self, batch: Batch, workspace: Workspace, plan: Plan | None) -> None:
+        rows = len(batch.tokens)
+        if plan is not None:
+            plan.admit(rows)
+        if self.backend == "reference":
+            reference.run(self.layer, batch)
+            return
         from dsv41_moe.kernels.moe.hopper import launch  # only a GPU needs Triton
 
-        rows = len(batch.tokens)
+        routed = None if batch.expert_map is None else len(batch.expert_map)
         with torch.cuda.device(self.device):
             buffers = workspace.reserve(self.geometry, rows)
             for start in range(0, rows, buffers.rows):
-                chunk = batch if rows <= buffers.rows else batch.chunk(start, buffers.rows)
-                launch.run(self.layer, chunk, buffers, plan or self._choose_plan(chunk))
-
-    def _choose_plan(self, batch: Batch) -> Plan:
-        rows = len(batch.tokens)
-        if batch.expert_map is not None:  # only this device's share of the routes stays
-            rows = rows * self.geometry.experts // max(1, len(batch.expert_map))
-        return choose_plan(self.geometry, rows)
+                chunk = batch.chunk(start, buffers.rows)
+                chosen = plan or choose_plan(self.geometry, len(chunk.tokens), routed)
+                launch.run(self.layer, chunk, buffers, chosen)
 
     def _check(
         self,

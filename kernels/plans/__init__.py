@@ -1,7 +1,15 @@
 """Plans, launch limits and scratch sizes: plain arithmetic, with no torch or Triton."""
 
-from dsv41_moe.kernels.plans.choice import Plan, Tiling, all_plans, choose_plan
+from dsv41_moe.kernels.plans.choice import (
+    PLAN_NAMES,
+    Plan,
+    Tiling,
+    all_plans,
+    choose_plan,
+    named_plan,
+)
 from dsv41_moe.kernels.plans.geometry import GROUP, PANEL, Geometry, Precision
+from dsv41_moe.kernels.plans.schedule import Schedule
 from dsv41_moe.kernels.plans.scratch import (
     chunk_rows,
     launch_limit,
@@ -12,14 +20,17 @@ from dsv41_moe.kernels.plans.scratch import (
 __all__ = [
     "GROUP",
     "PANEL",
+    "PLAN_NAMES",
     "Geometry",
     "Plan",
     "Precision",
+    "Schedule",
     "Tiling",
     "all_plans",
     "choose_plan",
     "chunk_rows",
     "launch_limit",
+    "named_plan",
     "scratch_bytes",
     "scratch_regions",
 ]

@@ -1,14 +1,18 @@
 """Call a function that imports vLLM in another process, since vLLM reads the environment once."""
 
+import sys
 from pkgutil import resolve_name
 
 from dsv41_moe.adapter.process import run_apart
 from dsv41_moe.adapter.vllm.driver import Vllm
 
 
-def _call(target, *args):
+def _call(source, target, *args):
+    if source:
+        sys.path.insert(0, str(source))
     return resolve_name(f"tests.adapter.vllm.{target}")(*args)
 
 
-def in_vllm(target, *args, gpu=False, **variables):
-    return run_apart(Vllm().environment(gpu=gpu) | variables, _call, target, *args)
+def in_vllm(target, *args, gpu=False, source=None, **variables):
+    """`source` is a folder that holds a vLLM to use in place of the installed one."""
+    return run_apart(Vllm().environment(gpu=gpu) | variables, _call, source, target, *args)

@@ -1,12 +1,15 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from dsv41_moe.adapter.notation import Override, format_sizes, parse_sizes
 from dsv41_moe.adapter.settings import Settings, enabled, read_settings
 from dsv41_moe.kernels.refusal import Refusal
 
 
 def test_installed_means_on_with_automatic_choices():
     assert enabled({})
-    assert read_settings({"PATH": "/bin"}) == Settings("auto", "auto", 1024)
+    assert read_settings({"PATH": "/bin"}) == Settings("auto", "auto", 2048, "", (), (), (), False)
 
 
 @pytest.mark.parametrize("value", ["0", " 0 ", '"0"', "'false'", "OFF", "No", "0\r"])
@@ -24,6 +27,51 @@ def test_a_switch_that_is_neither_is_refused():
         enabled({"DSV41_MOE": "disable"})
 
 
+def test_lists_paths_and_flags_as_people_type_them():
+    environment = {
+        "DSV41_MOE_PIN": ' "/etc/Pins/vLLM nightly.json"\r',
+        "DSV41_MOE_GRAPH_BS": "'1 - 3, 8,'",
+        "DSV41_MOE_LADDER": "[512, 128]",
+        "DSV41_MOE_PLAN_TABLE": "1-8 @K6 = T16, 9=Heur",
+        "DSV41_MOE_TUNE": "On",
+    }
+    assert read_settings(environment) == Settings(
+        pin="/etc/Pins/vLLM nightly.json",
+        graph_bs=(1, 2, 3, 8),
+        ladder=(128, 512),
+        plan_table=(Override(1, 8, "t16", 6), Override(9, 9, "heur")),
+        tune=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "entry", "problem"),
+    [
+        ("PLAN_TABLE", "64-8=t16", "reversed"),
+        ("PLAN_TABLE", "1-8=fastest", "unknown plan"),
+        *(("PLAN_TABLE", e, "missing") for e in ("1-8", "1-8=", "=t16", "1-=t16", "1-8@k=t16")),
+        ("GRAPH_BS", "8-1", "reversed"),
+        ("GRAPH_BS", "0", "out of bounds"),
+        ("GRAPH_BS", "1-1000000000", "out of bounds"),
+        ("GRAPH_BS", "1-5000", "too many"),
+        *(("LADDER", entry, "neither") for entry in ("4k", "1.5", "-3", "096", "9" * 30)),
+    ],
+)
+def test_a_bad_entry_is_quoted(name, entry, problem):
+    before = "1=t8a" if name == "PLAN_TABLE" else "4"
+    with pytest.raises(Refusal) as caught:
+        read_settings({f"DSV41_MOE_{name}": f"{before},{entry}"})
+    variable, reason = caught.value.found.split(": ")
+    assert variable.startswith(f"DSV41_MOE_{name} is ")
+    assert repr(entry) in reason
+    assert problem in reason
+
+
+@given(st.sets(st.integers(1, 60)))
+def test_sizes_read_back_as_they_are_written(sizes):
+    assert parse_sizes(format_sizes(sorted(sizes))) == tuple(sorted(sizes))
+
+
 def test_values_as_people_type_them():
     environment = {
         "DSV41_MOE_PRECISION": ' "BF16"\r',
@@ -38,6 +86,7 @@ def test_values_as_people_type_them():
     [
         ("DSV41_MOE_PRECISION", "fp16", "auto, fp8 or bf16"),
         ("DSV41_MOE_BACKEND", "marlin", "auto or reference"),
+        ("DSV41_MOE_TUNE", "maybe", "1 or 0"),
         *(("DSV41_MOE_SCRATCH_MB", size, "MiB from 1") for size in ("0", "1.5", "1G", "65537")),
     ],
 )

@@ -4,19 +4,22 @@ import re
 import subprocess
 import tempfile
 from dataclasses import replace
+from itertools import product
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
-from dsv41_moe.kernels.moe import Workspace
-from dsv41_moe.kernels.moe.call import Batch
+from dsv41_moe.kernels.moe import Refusal, Workspace, checks, warmup
+from dsv41_moe.kernels.moe.call import Batch, PackedLayer
 from dsv41_moe.kernels.moe.hopper import launch
+from dsv41_moe.kernels.moe.submit import OPTIONS
 from dsv41_moe.kernels.plans import all_plans
 from tests import oracle
 from tests.kernels.helpers import convert
+
+ROWS = 300
 
 
 class AbsentHopper:
@@ -45,22 +48,59 @@ def _resources(kernel):
     }
 
 
-def compile_all(geometry, bias):
-    """The resources of each kernel that any plan launches for this layer."""
-    triton.runtime.driver.set_active(AbsentHopper())
+def _layer(geometry, bias=False, activation=oracle.DEEPSEEK):
     tensors = oracle.checkpoint(1, geometry.hidden, geometry.intermediate, bias=bias)
-    layer = convert(tensors, geometry.top_k, precision=geometry.precision).layer
-    layer, workspace = replace(layer, geometry=geometry), Workspace("cpu")
-    kernels, run = {}, JITFunction.run
+    layer = convert(tensors, geometry.top_k, activation, precision=geometry.precision).layer
+    return replace(layer, geometry=geometry)
 
-    def compile_only(function, *args, warmup, **kwargs):
-        kernel = run(function, *args, warmup=True, **kwargs)
-        kernels[kernel.hash] = kernel
 
-    with mock.patch.object(JITFunction, "run", compile_only):
-        for plan in all_plans(geometry):
-            for rows in (1, 16, 300):
-                x, ids, weights = oracle.inputs(rows, geometry.hidden, 64, geometry.top_k)
-                batch = Batch(x, ids, weights, None, torch.empty_like(x), workspace.fault)
-                launch.run(layer, batch, workspace.reserve(geometry, rows), plan)
-    return [_resources(kernel) for kernel in kernels.values()]
+def _warm(layer, workspace, plans):
+    """How many of the warm-up's calls have a key that is new."""
+    trials = warmup.trials(layer, plans, ROWS, None, workspace.fault)
+    return len(warmup.compile_trials(layer, trials, workspace.reserve(layer.geometry, ROWS)))
+
+
+def _start():
+    """A list that every kernel compiled from now on is added to."""
+    triton.runtime.driver.set_active(AbsentHopper())
+    compiled = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.append(fn.name)
+    return compiled
+
+
+def compile_all(geometry, bias):
+    """Warm a layer. The resources of each kernel that calls then launch, and any compiled late."""
+    compiled, layer, workspace, kernels = _start(), _layer(geometry, bias), Workspace("cpu"), {}
+    _warm(layer, workspace, all_plans(geometry))
+    compiled.clear()
+
+    def find(kernel, grid, *args, **options):
+        found = kernel.warmup(*args, grid=grid, **OPTIONS, **options)
+        if dtype == torch.float32:  # the weights that engines send
+            kernels[found.hash] = found
+
+    x, ids, weights = oracle.inputs(ROWS + 1, geometry.hidden, 64, geometry.top_k)
+    buffers = workspace.reserve(geometry, ROWS)
+    for plan, id_dtype, dtype in product(all_plans(geometry), checks.INDICES, checks.FLOATS):
+        batch = Batch(x, ids.to(id_dtype), weights.to(dtype), None, x, workspace.fault)
+        for rows in (1, 2, 5, 8, 16, 17, 43, 64, 97, 256, ROWS):
+            launch.run(layer, batch.chunk(1, rows), buffers, plan, find)
+    return [_resources(kernel) for kernel in kernels.values()], compiled
+
+
+def second_layers(geometry):
+    """After one layer is warm, the new keys and compiles of each further one, or its refusal."""
+    compiled, workspace, plans = _start(), Workspace("cpu"), all_plans(geometry)[:1]
+
+    def warm(layer):
+        compiled.clear()
+        try:
+            return _warm(layer, workspace, plans), set(compiled)
+        except Refusal as refusal:
+            return refusal
+
+    first, biased = _layer(geometry), _layer(geometry, bias=True)
+    outcomes = {"first": warm(first), "activation": warm(_layer(geometry, False, oracle.GPT_OSS))}
+    with mock.patch.object(PackedLayer, "key", return_value=first.key(None)):
+        outcomes["bias left out of the key"] = warm(biased)
+    return outcomes | {"bias": warm(biased)}

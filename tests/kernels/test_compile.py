@@ -23,16 +23,36 @@ LAYERS = {
 def builds():
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
         yield {
-            name: processes.submit(offline.compile_all, *layer) for name, layer in LAYERS.items()
+            "second": processes.submit(offline.second_layers, Geometry(8, 64, 64, 2, "bf16")),
+            **{name: processes.submit(offline.compile_all, *each) for name, each in LAYERS.items()},
         }
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_every_kernel_compiles_for_hopper_with_no_spills(builds, name):
-    kernels = builds[name].result()
+    kernels, _ = builds[name].result()
     gemms = [kernel for kernel in kernels if kernel["name"] == "grouped_gemm"]
     assert len(gemms) >= 12
     operand = {"fp8": "e4m3", "bf16": "bf16"}[LAYERS[name][0].precision]
     assert all(kernel["wgmma"] == {operand} for kernel in gemms)
     assert [kernel for kernel in kernels if kernel["spilled"]] == []
     assert max(kernel["shared"] for kernel in kernels) <= HOPPER_SHARED_BYTES
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_after_the_warm_up_no_plan_row_count_or_input_type_compiles(builds, name):
+    _, compiled_late = builds[name].result()
+    assert compiled_late == []
+
+
+def test_a_layer_that_differs_in_nothing_baked_shares_every_kernel(builds):
+    outcomes = builds["second"].result()
+    keys, compiled = outcomes["first"]
+    assert {"grouped_gemm", "_route_token", "_combine"} <= compiled
+    assert outcomes["activation"] == (0, set())
+    assert outcomes["bias"][0] == keys > 0
+
+
+def test_one_key_for_two_baked_values_is_refused_by_the_values_name(builds):
+    refusal = builds["second"].result()["bias left out of the key"]
+    assert refusal.found.startswith("one key was asked for launch 1 (grouped_gemm) bias = None")

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv41_moe.kernels.moe import Activation, Experts, Refusal, Workspace
+from dsv41_moe.kernels.plans import Schedule, all_plans
 from tests import oracle
 from tests.kernels.helpers import convert, same_bits
 
@@ -75,6 +76,49 @@ def test_each_layer_has_its_own_activation(tensors, precision, call, activation)
         0.1 if precision == "fp8" else 0.004  # what survives a clamp has the error of what did not
     )
     assert oracle.error(got, oracle.layer(tensors, oracle.SWIGLU, *loud)) > 0.5
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "gain"),
+    [
+        ((10.0, 1.0, 0.0), (1.0, 1.0, 0.0), 2.0),
+        ((10.0, 1.0, 0.0), (5e-4, 1.0, 0.0), 1e-3),
+        ((7.0, 1.702, 1.0), (7.0, -1.702, 1.0), 2.0),
+        ((7.0, 1.702, 1.0), (7.0, -4000.0, 1.0), 1e-3),
+    ],
+    ids=["limits", "limits near zero", "alphas", "alphas near zero"],
+)
+def test_two_models_in_one_process_keep_their_own_constants(
+    tensors, precision, call, device, first, second, gain
+):
+    """Each row tells them apart: its two references differ by half of the larger, or more."""
+    x, ids, weights = call
+    call, workspace = ((x * gain), ids, weights), Workspace(device)
+    models = [convert(tensors, TOP_K, each, precision=precision) for each in (first, second)]
+    wanted = [oracle.layer(tensors, each, *call) for each in (first, second)]
+    sizes = torch.stack([each.norm(dim=1) for each in wanted])
+    assert ((wanted[0] - wanted[1]).norm(dim=1) >= sizes.amax(0) / 2).all()
+    for model in models:
+        model.warm(len(x), workspace)
+    for model, own, size in zip(models, wanted, sizes, strict=True):
+        errors = (model(*call, workspace=workspace) - own).norm(dim=1) / size
+        assert errors.max() < 2 * oracle.ERROR_BOUND[precision]
+
+
+def test_a_schedule_changes_no_bit(experts, call):
+    plans = all_plans(experts.geometry)
+    schedule, whole = Schedule(zip((2, 7, 41), plans[::3], strict=True)), experts(*call)
+    for rows in (0, 1, 7, 8, 41, 42, 100):
+        assert same_bits(experts(*(part[:rows] for part in call), plan=schedule), whole[:rows])
+
+
+def test_a_plan_that_is_handed_too_many_rows_refuses_before_it_launches(experts, call):
+    (plan,) = Schedule([(99, all_plans(experts.geometry)[0])]).plans
+    out, workspace = torch.ones_like(call[0]), Workspace(experts.device)
+    with pytest.raises(Refusal, match="plan t8a was handed 100 rows"):
+        experts(*call, out=out, workspace=workspace, plan=plan)
+    assert (out == 1).all()
+    assert workspace.scratch.nbytes == 0
 
 
 def test_a_row_has_the_same_bits_alone_and_in_any_batch(experts, call):

@@ -165,7 +165,9 @@ def test_after_warming_no_call_compiles_allocates_scratch_or_waits(precision, mo
     torch.cuda.set_sync_debug_mode("error")
     try:
         for rows in (1, 2, 8, 16, 17, 64, 128, 129, 999, 4096, 9000):
-            experts(*(part[1 : 1 + rows] for part in call), workspace=workspace)
+            x, ids, weights = (part[1 : 1 + rows] for part in call)
+            experts(x, ids, weights, workspace=workspace)
+            experts(x, ids.long(), weights.bfloat16(), workspace=workspace)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not compiled

@@ -22,6 +22,17 @@ def test_the_choice_is_a_plan_that_warming_compiles(geometry, rows):
     assert plans.choose_plan(geometry, rows) in plans.all_plans(geometry)
 
 
+def test_a_plans_name_means_the_same_place_in_each_precision():
+    for geometry in (TARGET, DRAFT):
+        assert tuple(plan.name for plan in plans.all_plans(geometry)) == plans.PLAN_NAMES
+
+
+@pytest.mark.parametrize("capacities", [(), (0, 8)])
+def test_a_schedule_needs_capacities_that_hold_a_row(capacities):
+    with pytest.raises(Refusal, match="the capacities are"):
+        plans.Schedule((rows, plans.choose_plan(TARGET, 1)) for rows in capacities)
+
+
 def test_tiles_widen_with_the_load():
     widths = [plans.choose_plan(TARGET, rows).tokens for rows in (1, 96, 384, 1024, 8192)]
     assert widths == [8, 16, 32, 64, 128]

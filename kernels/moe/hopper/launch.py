@@ -8,18 +8,23 @@ from dsv41_moe.kernels.moe.hopper.gemm import grouped_gemm
 from dsv41_moe.kernels.moe.stages.combine import combine
 from dsv41_moe.kernels.moe.stages.quantize import quantize
 from dsv41_moe.kernels.moe.stages.route import route
+from dsv41_moe.kernels.moe.submit import Submit, launch_now
 from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Plan
 
 
-def run(layer: PackedLayer, batch: Batch, buffers: Buffers, plan: Plan) -> None:
+def run(
+    layer: PackedLayer, batch: Batch, buffers: Buffers, plan: Plan, submit: Submit = launch_now
+) -> None:
     geometry, activation = layer.geometry, layer.activation
-    tile_count = route(geometry, batch, buffers, plan.tokens)
+    tile_count = route(geometry, batch, buffers, plan.tokens, submit)
 
     def gemm(source: torch.Tensor, scales: torch.Tensor | None, *, gated: bool) -> None:
         weights, tiling = (layer.gate_up, plan.gate_up) if gated else (layer.down, plan.down)
         blocks = triton.cdiv(weights.codes.shape[1], tiling.rows)
-        grouped_gemm[(tile_count * blocks,)](
+        submit(
+            grouped_gemm,
+            (tile_count * blocks,),
             source,
             scales,
             buffers.activated if gated else buffers.partials,
@@ -41,15 +46,15 @@ def run(layer: PackedLayer, batch: Batch, buffers: Buffers, plan: Plan) -> None:
             STAGES=tiling.stages,
             TOKENS=plan.tokens,
             num_warps=tiling.warps,
-            launch_pdl=True,
         )
 
     if geometry.precision == "fp8":
         gemm(buffers.tokens_fp8, buffers.token_scales, gated=True)
         quantized = buffers.activated_fp8, buffers.activated_scales
-        quantize(buffers.activated, *quantized, batch.topk_ids.numel(), geometry.intermediate)
+        routes = batch.topk_ids.numel()
+        quantize(buffers.activated, *quantized, routes, geometry.intermediate, submit)
         gemm(*quantized, gated=False)
     else:
         gemm(batch.tokens, None, gated=True)
         gemm(buffers.activated, None, gated=False)
-    combine(batch, buffers)
+    combine(batch, buffers, submit)

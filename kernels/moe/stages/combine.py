@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from dsv41_moe.kernels.moe.call import Batch
+from dsv41_moe.kernels.moe.submit import Submit, launch_now
 from dsv41_moe.kernels.moe.workspace import Buffers
 
 _COLUMNS = 1024
@@ -38,10 +39,12 @@ def _combine(
     tl.store(out + token * HIDDEN + columns, total.to(tl.bfloat16), inside)
 
 
-def combine(batch: Batch, buffers: Buffers) -> None:
+def combine(batch: Batch, buffers: Buffers, submit: Submit = launch_now) -> None:
     """Sum `buffers.partials` into `batch.out`. A route with no expert here adds nothing."""
     rows, hidden = batch.out.shape
-    _combine[(rows * triton.cdiv(hidden, _COLUMNS),)](
+    submit(
+        _combine,
+        (rows * triton.cdiv(hidden, _COLUMNS),),
         buffers.partials,
         buffers.route_experts,
         batch.topk_weights,
@@ -49,5 +52,4 @@ def combine(batch: Batch, buffers: Buffers) -> None:
         hidden,
         batch.topk_ids.shape[1],
         _COLUMNS,
-        launch_pdl=True,
     )

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from dsv41_moe.kernels.moe.submit import Submit, launch_now
+
 _BLOCK_VALUES = 4096
 
 
@@ -50,12 +52,19 @@ def _quantize(
 
 
 def quantize(
-    source: torch.Tensor, values: torch.Tensor, scales: torch.Tensor, rows: int, width: int
+    source: torch.Tensor,
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    rows: int,
+    width: int,
+    submit: Submit = launch_now,
 ) -> None:
     """Quantise `rows` rows of `source` into `values` and `scales`."""
     span = triton.next_power_of_2(width)
     block_rows = max(1, _BLOCK_VALUES // span)
-    _quantize[(triton.cdiv(rows, block_rows),)](
+    submit(
+        _quantize,
+        (triton.cdiv(rows, block_rows),),
         source,
         values,
         scales,
@@ -64,5 +73,4 @@ def quantize(
         span,
         block_rows,
         num_warps=4 if span <= 2 * _BLOCK_VALUES else 8,
-        launch_pdl=True,
     )

@@ -5,6 +5,8 @@ atomics, and placed by a second launch. The order within an expert then varies f
 which no result depends on: each token is a column of its own in the GEMMs.
 """
 
+from itertools import pairwise
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -13,6 +15,7 @@ from dsv41_moe.kernels import plans
 from dsv41_moe.kernels.moe import workspace
 from dsv41_moe.kernels.moe.call import Batch
 from dsv41_moe.kernels.moe.stages.quantize import quantize_block
+from dsv41_moe.kernels.moe.submit import Submit, launch_now
 
 BAD_EXPERT_ID = tl.constexpr(workspace.BAD_EXPERT_ID)
 
@@ -155,13 +158,18 @@ def _place_routes(
     tl.store(tiles + routes, 0, live & (routes >= tl.sum(tile_counts)))
 
 
-def sort_thresholds(top_k: int) -> list[int]:
-    """The row counts at which routing changes to another kernel."""
-    return [size // top_k + 1 for size in _COMPARED_ROUTES]
+def sort_ranges(top_k: int, rows: int) -> list[range]:
+    """The row counts up to `rows`, in runs that routing sorts with the same kernels."""
+    ends = sorted({0, rows, *(min(rows, size // top_k) for size in _COMPARED_ROUTES)})
+    return [range(last + 1, end + 1) for last, end in pairwise(ends)]
 
 
 def route(
-    geometry: plans.Geometry, batch: Batch, buffers: workspace.Buffers, tile_tokens: int
+    geometry: plans.Geometry,
+    batch: Batch,
+    buffers: workspace.Buffers,
+    tile_tokens: int,
+    submit: Submit = launch_now,
 ) -> int:
     """Fill the routing tables, and return how many entries of the tile table to run."""
     rows = len(batch.tokens)
@@ -177,8 +185,10 @@ def route(
         buffers.tiles,
     )
     if not compared:
-        _clear_counts[(1,)](buffers.counts, geometry.experts, expert_span, launch_pdl=True)
-    _route_token[(rows, 2 if fp8 else 1)](
+        submit(_clear_counts, (1,), buffers.counts, geometry.experts, expert_span)
+    submit(
+        _route_token,
+        (rows, 2 if fp8 else 1),
         batch.tokens,
         batch.topk_ids,
         batch.expert_map,
@@ -196,17 +206,17 @@ def route(
         geometry.hidden,
         triton.next_power_of_2(geometry.hidden),
         num_warps=8 if compared or geometry.hidden > 8192 else 4,
-        launch_pdl=True,
     )
     if compared:
         return routes
-    _place_routes[(triton.cdiv(routes, _PLACED_ROUTES),)](
+    submit(
+        _place_routes,
+        (triton.cdiv(routes, _PLACED_ROUTES),),
         *tables,
         routes,
         tile_tokens,
         geometry.experts,
         expert_span,
         _PLACED_ROUTES,
-        launch_pdl=True,
     )
     return min(routes, geometry.experts + routes // tile_tokens)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from dsv41_moe.adapter.bench import floor, workload
+from dsv41_moe.adapter import workload
+from dsv41_moe.adapter.bench import floor
 from dsv41_moe.adapter.engine import LayerShape, Routed
 from tests import oracle
 from tests.adapter.cli.command import run_json

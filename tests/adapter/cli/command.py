@@ -15,3 +15,11 @@ def run_json(*arguments, **variables):
     answer = json.loads(result.stdout)
     assert result.exit_code == (0 if answer["ok"] else 1)
     return answer
+
+
+def failures(*arguments, **variables):
+    """What each failed check found."""
+    answer = run_json(*arguments, **variables)
+    failed = {check["name"]: check["detail"] for check in answer["checks"] if not check["ok"]}
+    assert answer["ok"] == (not failed)
+    return failed

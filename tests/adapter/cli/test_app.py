@@ -35,7 +35,7 @@ def test_the_benchmark_never_times_the_reference_backend():
 
 
 def test_a_missing_engine_is_named():
-    with mock.patch("dsv41_moe.adapter.vllm.driver.find_spec", return_value=None):
+    with mock.patch("dsv41_moe.adapter.drift.target.find_spec", return_value=None):
         assert "vLLM is not installed" in run_json("demo")["error"]
 
 

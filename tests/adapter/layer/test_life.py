@@ -6,13 +6,16 @@ import pytest
 import torch
 
 from dsv41_moe.adapter.layer import Layer, LayerSpec, Runtime, audit
+from dsv41_moe.adapter.planning import Limits
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.kernels.moe import Activation, Refusal
+from dsv41_moe.kernels.plans import scratch_bytes
 from tests import oracle
 
 SPEC = LayerSpec(
     name="layers.3.experts",
     experts=4,
+    routed_experts=4,
     hidden=64,
     intermediate=32,
     top_k=2,
@@ -21,7 +24,7 @@ SPEC = LayerSpec(
     trained_with_fp8=True,
     dtype=torch.bfloat16,
     device=torch.device("cpu"),
-    max_tokens=16,
+    limits=Limits(max_tokens=16),
     captures_graphs=False,
 )
 
@@ -102,7 +105,23 @@ def test_layers_share_one_scratch_and_one_summary():
     layers = [converted(shared, weights(wide)) for wide in (False, False, True)]
     (workspace,) = {layer.converted().workspace for layer in layers}
     assert workspace.limit == 7 << 20
-    assert audit("Model", layers, 4).summary() == (
+    report = audit("Model", layers, 4)
+    assert [plan.precision for plan in report.plans] == ["fp8", "bf16"]
+    assert report.summary().startswith(
         "dsv41-moe: Model: 3 of 4 expert layers converted, precision fp8 in 2 and bf16 in 1, "
-        "backend reference (slow: not the tuned kernels), scratch 0 MiB"
+        "backend reference (slow: not the tuned kernels), scratch 1 MiB; "
     )
+
+
+def test_eight_more_layers_add_no_scratch():
+    shared = runtime()
+    layers = [converted(shared, weights())]
+    scratch = layers[0].converted().workspace.scratch
+    layers += [converted(shared, weights()) for _ in range(8)]
+    assert all(layer.converted().workspace.scratch is scratch for layer in layers)
+    assert audit("Model", layers, 9).scratch_bytes == scratch_bytes(SPEC.geometry("fp8"), 16)
+
+
+def test_a_ladder_that_the_scratch_cannot_hold_is_refused_before_loading():
+    with pytest.raises(Refusal, match=r"layers\.3\.experts: one launch can run \d+ rows"):
+        Layer(SPEC, runtime(scratch_mb=1, ladder=(4096,)))

@@ -1,24 +1,27 @@
 """Attempts on vLLM's real layer, gathered so that few processes need to import it."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import torch
+from vllm.config.utils import hash_factors
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.model_loader import utils
 from vllm.model_executor.model_loader.reload import lifecycle
 from vllm.plugins import load_general_plugins
 
-from dsv41_moe.adapter.engine import LayerShape, Weights
-from dsv41_moe.adapter.layer import Runtime
+from dsv41_moe.adapter.engine import LayerShape, Rank, Weights
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.vllm import audit, method, standalone
-from dsv41_moe.adapter.vllm.patch import Patch
+from dsv41_moe.adapter.vllm import audit, loaders, method, standalone
+from dsv41_moe.adapter.vllm.patch import make_patch
 from dsv41_moe.kernels.refusal import Refusal
 from tests import oracle
+from tests.adapter.vllm.ways_in import no_unquantized_search
 
 SHAPE = LayerShape("plain", 4, 64, 64, 2)
+DEEPSEEK = replace(SHAPE, family="deepseek")
 
 
 class PackedConfig(mxfp4.Mxfp4Config):
@@ -31,9 +34,9 @@ class PackedConfig(mxfp4.Mxfp4Config):
 def _loaded(name, edit=lambda tensors: None):
     tensors = oracle.checkpoint(SHAPE.experts, SHAPE.hidden, SHAPE.intermediate)
     edit(tensors)
-    layer = standalone.build(name, SHAPE).routed_experts
-    standalone.load(layer, SHAPE, Weights(**tensors))
-    return layer
+    runner = standalone.build(f"{name}.experts", SHAPE)
+    loaders.load(runner, SHAPE, Weights(**tensors))
+    return runner.routed_experts
 
 
 def _converted(name, edit=lambda tensors: None):
@@ -87,7 +90,9 @@ def _cases(config):
         "half": built(params_dtype=torch.float16),
         "packed": built(quant_config=PackedConfig()),
         "split_group": built(LayerShape("plain", 4, 64, 48, 2)),
-        "unloaded": partial(_converted, edit=lambda tensors: tensors.update(w2_scale=None)),
+        "unloaded": partial(
+            _converted, edit=lambda tensors: tensors.update(w2_scale=tensors["w2_scale"][:0])
+        ),
         "nan_scale": partial(_converted, edit=lambda tensors: tensors["w2_scale"][2, 5].fill_(255)),
         "unconverted": lambda name: _call(_loaded(name)),
         "unconverted_at_audit": lambda name: utils.finalize_model_weights(_loaded(name)),
@@ -109,7 +114,7 @@ def _refusal(attempt, *args):
 def refusals(folder):
     """Each case's refusal, of a layer that is named after the case."""
     load_general_plugins()
-    with standalone.rank(folder, 8) as config:
+    with standalone.rank(Rank(folder), 8) as config:
         return {name: _refusal(case, name) for name, case in _cases(config).items()}
 
 
@@ -117,18 +122,18 @@ def switching(folder):
     """vLLM's hook, compile key and methods: as the plugin leaves them, patched, and unpatched."""
     stock_hook = RoutedExperts._get_quant_method
     load_general_plugins()
-    patch, states = Patch(partial(Runtime, Settings(backend="reference"))), {}
-    with standalone.rank(folder, 8) as config:
+    patch, states = make_patch(Settings(backend="reference")), {}
+    with standalone.rank(Rank(folder), 8) as config:
         for step, act in (
             ("loaded", lambda: None),
             ("applied", patch.apply),
+            ("again", patch.apply),
             ("undone", patch.undo),
         ):
             act()
             methods = {}
             for kind, arguments in (("mxfp4", {}), ("bf16", {"quant_config": None})):
-                # On a CPU, vLLM has no expert kernels of its own to search among.
-                with method.no_backend_search(), _no_unquantized_search():
+                with method.no_backend_search(), no_unquantized_search():
                     layer = standalone.build(f"{step}.{kind}", SHAPE, **arguments).routed_experts
                 methods[kind] = type(layer.quant_method).__name__
             hooked = RoutedExperts._get_quant_method is not stock_hook
@@ -136,9 +141,29 @@ def switching(folder):
     return states
 
 
-def _no_unquantized_search():
-    module = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
-    return mock.patch(f"{module}.select_unquantized_moe_backend", return_value=(None, None))
+def compile_keys(folder):
+    """vLLM's compile key for models that differ in one thing each, and for the first one again."""
+    load_general_plugins()
+    keys = {}
+    with standalone.rank(Rank(folder), 8) as config:
+        for name, shape, arguments, widen in (
+            ("first", DEEPSEEK, {}, 0),
+            ("limit", DEEPSEEK, {"swiglu_limit": 3.0}, 0),
+            ("precision", DEEPSEEK, {}, 20),
+            ("top-k", replace(DEEPSEEK, top_k=3), {}, 0),
+            ("again", DEEPSEEK, {}, 0),
+        ):
+            config.compilation_config.static_forward_context.clear()
+            tensors = oracle.checkpoint(shape.experts, shape.hidden, shape.intermediate)
+            tensors["w13_scale"][0, 0, 1] -= widen
+            runner = standalone.build("layers.0.experts", shape, **arguments)
+            loaders.load(runner, shape, Weights(**tensors))
+            runner.routed_experts.quant_method.process_weights_after_loading(runner.routed_experts)
+            keys[name] = (
+                config.compile_factors()["dsv41_moe"],
+                hash_factors(config.compile_factors()),
+            )
+    return keys
 
 
 def missing_symbol():

@@ -4,16 +4,19 @@ The record is made on the device, so a CUDA graph's replays write it too.
 """
 
 import torch
-from vllm.model_executor.layers.fused_moe import RoutedExperts
+import triton
+from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
 from dsv41_moe.adapter.engine import LayerShape, Weights
-from dsv41_moe.adapter.vllm import method, standalone
+from dsv41_moe.adapter.vllm import audit, loaders, method
 from dsv41_moe.kernels.moe import Experts
 from tests import oracle
 
 ROWS = 16
 TAPES = {}
+COMPILED = []
+"""Our kernels that Triton compiled, or read from its cache, after a model's audit."""
 
 
 class Tape:
@@ -43,7 +46,7 @@ class Tape:
 
     def read(self):
         *call, output = self.parts
-        experts, workspace = self.layer.converted()
+        experts, workspace, *_ = self.layer.converted()
         activation = oracle.GPT_OSS if self.spec.interleaved else oracle.DEEPSEEK
         return {
             "name": self.spec.name,
@@ -67,12 +70,12 @@ def _load_seeded(loader, model, config, stock=DummyModelLoader.load_weights):
     for name, module in model.named_modules():
         if name.endswith(("ffn_norm", "post_attention_layernorm")):
             module.weight.data.fill_(1)  # or the experts' inputs would be near zero
-        if isinstance(module, RoutedExperts):
-            layer = module.quant_method.claimed
+        if isinstance(module, MoERunner):
+            layer = module.routed_experts.quant_method.claimed
             tape = TAPES[layer] = Tape(layer, seed=len(TAPES))
             spec, family = layer.spec, "gpt-oss" if layer.spec.interleaved else "deepseek"
             shape = LayerShape(family, spec.experts, spec.hidden, spec.intermediate, spec.top_k)
-            standalone.load(module, shape, Weights(**tape.checkpoint()))
+            loaders.load(module, shape, Weights(**tape.checkpoint()))
 
 
 def _apply_recorded(self, stock=method.Dsv41Experts.apply, **call):
@@ -81,6 +84,18 @@ def _apply_recorded(self, stock=method.Dsv41Experts.apply, **call):
     TAPES[self._layer].record(*(call[name] for name in names))
 
 
+def _note_compile(*, src, **_):
+    if src.fn.module.startswith("dsv41_moe."):
+        COMPILED.append(src.name)
+
+
+def _report_and_listen(model, stock=audit.report):
+    COMPILED.clear()  # a draft warms up after its target's audit
+    triton.knobs.compilation.listener = _note_compile
+    return stock(model)
+
+
+audit.report = _report_and_listen
 DummyModelLoader.load_weights = _load_seeded
 method.Dsv41Experts.apply = _apply_recorded
 
@@ -92,6 +107,10 @@ class Probe:
             for tensor in (tape.calls, *tape.parts):
                 tensor.zero_()
             tape.parts[1].fill_(-1)
+
+    def late_work(self):
+        scratch = {layer.converted().workspace.scratch.data_ptr() for layer in TAPES}
+        return {"compiled": COMPILED, "scratch": list(scratch)}
 
     def read_tapes(self):
         return [tape.read() for tape in TAPES.values()]

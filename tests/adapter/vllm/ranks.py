@@ -1,11 +1,12 @@
 """One rank of vLLM's real expert layers: its factory, loader, router and all-reduce."""
 
 import torch
+import vllm
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
-from dsv41_moe.adapter.engine import LayerShape, Weights
-from dsv41_moe.adapter.vllm import standalone
+from dsv41_moe.adapter.engine import LayerShape, Rank, Weights
+from dsv41_moe.adapter.vllm import loaders, standalone
 from tests import oracle
 
 EXPERTS, HIDDEN, TOP_K, ROWS = 8, 256, 3, 37
@@ -62,11 +63,12 @@ def _run(name, family, ranks, edit=None):
 
     runner = standalone.build(f"{name}.layers.0.experts", shape, **arguments)
     layer = runner.routed_experts
-    standalone.load(layer, shape, Weights(**tensors))
+    loaders.load(runner, shape, Weights(**tensors))
     loaded = layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()
     layer.quant_method.process_weights_after_loading(layer)
     report = layer.quant_method.claimed.report()
     return {
+        "release": vllm.__version__,
         "error": oracle.error(runner(x.clone(), logits), wanted),
         "precision": report.precision,
         "backend": report.backend,
@@ -82,6 +84,6 @@ def _widen_last_shard(tensors):
 
 def run_layers(folder, index, ranks, expert_parallel):
     load_general_plugins()
-    with standalone.rank(folder, ROWS, index, ranks, enable_expert_parallel=expert_parallel):
+    with standalone.rank(Rank(folder, index, ranks, expert_parallel), ROWS):
         results = {family: _run(family, family, ranks) for family in FAMILIES}
         return results | {"wide": _run("wide", "deepseek", ranks, _widen_last_shard)}

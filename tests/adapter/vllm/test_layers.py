@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.adapter import sources
 from tests.adapter.apart import in_vllm
 
 pytestmark = pytest.mark.engine
@@ -20,13 +21,19 @@ def setup(request):
     return request.param
 
 
+@pytest.fixture(scope="module", params=sources.RELEASES)
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def ranks(setup, tmp_path_factory):
+def ranks(setup, release, tmp_path_factory):
+    source = sources.release_folder(release)
     folder, (count, expert_parallel) = tmp_path_factory.mktemp(setup), SETUPS[setup]
 
     def run(index):
         arguments = folder, index, count, expert_parallel
-        return in_vllm("ranks:run_layers", *arguments, gpu=setup == "gpu")
+        return in_vllm("ranks:run_layers", *arguments, gpu=setup == "gpu", source=source)
 
     with ThreadPoolExecutor(count) as threads:
         return list(threads.map(run, range(count)))
@@ -35,8 +42,9 @@ def ranks(setup, tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "expected"), [("deepseek", "fp8"), ("gpt-oss", "bf16"), ("plain", "bf16")]
 )
-def test_every_rank_gives_the_whole_layers_output(setup, ranks, family, expected):
+def test_every_rank_gives_the_whole_layers_output(setup, release, ranks, family, expected):
     for layer in (rank[family] for rank in ranks):
+        assert layer["release"] == release
         assert layer["backend"] == ("hopper" if setup == "gpu" else "reference")
         assert layer["precision"] == expected
         assert layer["error"] < BOUNDS[expected]

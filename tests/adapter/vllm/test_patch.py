@@ -1,7 +1,10 @@
 """What the plugin refuses in a real vLLM, and what it leaves alone."""
 
+import re
+
 import pytest
 
+from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from tests.adapter.apart import in_vllm
 
 pytestmark = pytest.mark.engine
@@ -38,7 +41,7 @@ def refusals(tmp_path_factory):
 def test_a_refusal_has_the_layers_name_the_reason_and_the_remedy(refusals, case, reason):
     refusal = refusals[case]
     assert refusal is not None
-    assert refusal.found.startswith(f"layer {case}: ")
+    assert re.match(rf"layer {case}(\.experts)?: ", refusal.found)
     assert reason in refusal.found
     assert "DSV41_MOE=0" in refusal.remedy
 
@@ -50,12 +53,17 @@ def test_off_leaves_the_engine_untouched_and_the_patch_takes_only_mxfp4(tmp_path
     assert (on["hooked"], on["mxfp4"]) == (True, "Dsv41Mxfp4Method")
     assert on["bf16"] == off["bf16"] == "UnquantizedFusedMoEMethod"
     assert on["key"] - off["key"] == {"dsv41_moe"}
-    assert states["undone"] == off
+    assert (states["again"], states["undone"]) == (on, off)
+
+
+def test_the_compile_key_has_the_kernels_and_every_constant_of_a_model(tmp_path):
+    keys = in_vllm("attempts:compile_keys", tmp_path)
+    assert keys.pop("again") == keys["first"]
+    assert len({digest for _, digest in keys.values()}) == len(keys)
+    assert keys["first"][0]["kernels"] == kernels_fingerprint()
 
 
 def test_an_engine_that_lacks_a_hooked_symbol_is_refused_and_left_unpatched():
     refusal, hooked = in_vllm("attempts:missing_symbol")
-    assert refusal.found.endswith(
-        "has no vllm.model_executor.model_loader.utils.finalize_model_weights"
-    )
+    assert "has no attribute 'finalize_model_weights'" in refusal.found
     assert not hooked

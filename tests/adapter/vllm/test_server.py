@@ -16,9 +16,18 @@ NEW_TOKENS = 12
 PROMPTS = [
     [3 + (7 * index + length) % 200 for index in range(length)] for length in (1, 9, 40, 300)
 ]
+# On the CPU, and on a GPU.
+ODD_LENGTHS = (
+    (3, 77),
+    (1, 3, 5, 7, 11, 17, 31, 43, 65, 97, 129, 193, 257, 391, 513, 769, 1025, 2047, 3001, 4001),
+)
 DSPARK = '--speculative-config={"method": "dspark", "num_speculative_tokens": 5}'
 # vLLM's torch.compile passes need the torch that it pins. CUDA graphs do not.
 NO_COMPILE = ("-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY")
+
+
+def odd_request(length):
+    return {"prompt": [3 + (length + 11 * index) % 200 for index in range(length)], "max_tokens": 2}
 
 
 class Model(NamedTuple):
@@ -44,17 +53,27 @@ MODELS = {
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[] if name == "cpu" else pytest.mark.gpu) for name in MODELS]
 )
-def test_completions_run_every_expert_layer_on_our_backend(name, tmp_path):
+def test_completions_run_every_expert_layer_on_our_backend_with_no_late_compile(name, tmp_path):
     model, gpu = MODELS[name], name != "cpu"
     flags = *model.flags, "--worker-extension-cls=tests.adapter.vllm.probe.Probe"
+    flags += ("--jit-monitor-mode=error",)
     with serve(tmp_path, model.config, *flags, gpu=gpu, VLLM_SERVER_DEV_MODE="1") as server:
         assert server.started(), server.log.read_text()[-6000:]
         server.ask_worker("clear_tapes")
         body = {"prompt": PROMPTS, "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
         answer = server.request("/v1/completions", body)
         layers = server.ask_worker("read_tapes")
-    summaries = re.findall(r"dsv41-moe: .*", server.log.read_text())
-    print(*summaries, *layers, sep="\n")
+        odd = [server.request("/v1/completions", body | odd_request(n)) for n in ODD_LENGTHS[gpu]]
+        late = server.ask_worker("late_work")
+    log = server.log.read_text()
+    summaries = re.findall(r"dsv41-moe: .* expert layers converted.*", log)
+    print(*re.findall(r"dsv41-moe: .*", log), *layers, late, sep="\n")
+
+    assert [each["usage"]["prompt_tokens"] for each in odd] == list(ODD_LENGTHS[gpu])
+    assert late["compiled"] == []
+    assert late["scratch"] == [layers[0]["scratch"]]
+    assert "has a built-in pin" in log
+    assert ("JIT compilations during inference will use mode=error" in log) or not gpu
 
     backend = "hopper" if gpu else "reference"
     assert answer["usage"]["completion_tokens"] == NEW_TOKENS * len(PROMPTS)

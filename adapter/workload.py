@@ -16,6 +16,7 @@ SHAPES = {
 ROWS = (1, 6, 24, 96, 384, 1024, 4096, 8192)
 ACTIVATIONS = {
     "deepseek": Activation(10.0),
+    "deepseek-v4": Activation(10.0),
     "gpt-oss": Activation(7.0, 1.702, 1.0),
     "plain": Activation(),
 }
@@ -73,4 +74,4 @@ def expected(shape: LayerShape, weights: Weights, call: Routed) -> torch.Tensor:
         gate_up = call.tokens[tokens].float() @ dequantize(w13, w13_scale).T + w13_bias
         down = activation(*gate_up.chunk(2, -1)) @ dequantize(w2, w2_scale).T + w2_bias
         total.index_add_(0, tokens, down * call.topk_weights[tokens, slots, None])
-    return total
+    return total * shape.routed_scale

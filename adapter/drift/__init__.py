@@ -1,0 +1,1 @@
+"""Pins and fingerprints, and a patch that applies only to code that they vouch for."""

@@ -1,0 +1,42 @@
+"""The JSON files that we read and keep."""
+
+import json
+import os
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from dsv41_moe.kernels.refusal import Refusal
+
+MAX_BYTES = 16 << 20
+Content = TypeVar("Content")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsv41-moe"
+
+
+def read_json(path: Path, kind: type[Content], required: str, remedy: str) -> Content:
+    """The file's content as a `kind`, or a refusal that says what is wrong with it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) <= MAX_BYTES:
+            return msgspec.convert(json.loads(data), kind)
+        problem = f"it is larger than {MAX_BYTES >> 20} MiB"
+    except OSError as error:
+        problem = error.strerror or str(error)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        problem = str(error)
+    raise Refusal(f"{path} cannot be read: {problem}", required, remedy)
+
+
+def write_json(path: Path, content: object) -> None:
+    """Readers see the old file or the new one, and never a part."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(content)) + b"\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,36 @@
+"""The row counts that get a plan, and the largest that one launch can run."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from dsv41_moe.adapter.settings import SWITCH
+from dsv41_moe.kernels.refusal import Refusal
+
+LADDER = (128, 256, 512, 1024, 2048, 4096)
+
+
+class Fit(NamedTuple):
+    capacities: list[int]
+    dropped: list[int]
+
+    @property
+    def chunk(self) -> int:
+        return self.capacities[-1]
+
+
+def default_ladder(max_tokens: int) -> list[int]:
+    """It ends at the engine's token limit: a rung above that would only take scratch."""
+    return [*(rung for rung in LADDER if rung < max_tokens), max_tokens]
+
+
+def fit(capacities: Iterable[int], launch_limit: int) -> Fit:
+    """The capacities that one launch can run, and those that it cannot, each in order."""
+    ordered = sorted(set(capacities))
+    kept = [rows for rows in ordered if rows <= launch_limit]
+    if not kept:
+        raise Refusal(
+            f"one launch can run {launch_limit} rows, and the least capacity is {ordered[0]}",
+            "a capacity that one launch can run",
+            f"raise {SWITCH}_SCRATCH_MB, or put a smaller size in {SWITCH}_LADDER",
+        )
+    return Fit(kept, ordered[len(kept) :])

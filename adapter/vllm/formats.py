@@ -1,0 +1,48 @@
+"""Which of vLLM's objects hold MXFP4 experts. It goes by names, so it works on any release."""
+
+from functools import cache
+from typing import Any
+
+
+def has_class(thing: object, fragment: str) -> bool:
+    """Whether the name of one of its classes has this lower-case fragment."""
+    return any(fragment in cls.__name__.lower() for cls in type(thing).__mro__)
+
+
+def is_mxfp4(method: Any) -> bool:
+    """Whether a quantisation method holds MXFP4 experts, in a format that we take or not."""
+    if has_class(method, "hummingmoemethod"):
+        from vllm.model_executor.layers.quantization.utils.humming.schema import (
+            weight_schema_to_quant_key,
+        )
+        from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp4Static
+
+        schema = method.force_weight_schema or method.weight_schema
+        return bool(weight_schema_to_quant_key(schema, method.moe.in_dtype) == kMxfp4Static)
+    named = has_class(method, "mxfp4") or getattr(method, "weight_dtype", None) == "mxfp4"
+    return named and has_class(method, "moe")
+
+
+def is_mega_moe(module: Any) -> bool:
+    """DeepGEMM's megakernel holds experts in a module of its own, with no quantisation method."""
+    return getattr(getattr(module, "weight_format", None), "name", None) == "mxfp4"
+
+
+@cache
+def in_expert_layer(kind: type) -> bool:
+    """Whether modules of this class come into being with an expert layer, or ahead of one."""
+    names = (f"{cls.__module__}.{cls.__name__}".lower() for cls in kind.__mro__)
+    return any(name.startswith("vllm.") and "moe" in name for name in names)
+
+
+def holds_mxfp4(module: Any) -> bool:
+    """For a module that is still being built, whose configuration comes before its method."""
+    config = getattr(module, "quant_config", None)
+    deepseek = getattr(config, "expert_dtype", None) == "fp4"
+    return (
+        has_class(config, "mxfp4config")
+        or getattr(config, "store_dtype", None) == "mxfp4"
+        or (deepseek and getattr(config, "moe_quant_algo", None) != "NVFP4")
+        or is_mxfp4(getattr(module, "quant_method", None))
+        or is_mega_moe(module)
+    )

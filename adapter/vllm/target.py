@@ -1,0 +1,98 @@
+"""The parts of vLLM that a pin covers."""
+
+import runpy
+from pathlib import Path
+
+from dsv41_moe.adapter.drift.target import Release, Target
+
+_MOE = "vllm.model_executor.layers.fused_moe"
+_QUANTIZATION = "vllm.model_executor.layers.quantization"
+_LOADER = "vllm.model_executor.model_loader"
+_DEEPSEEK_MODEL = (
+    "DeepseekV4MoE",
+    "DeepseekV4Model.load_weights",
+    "DeepseekV4Model.get_expert_mapping",
+)
+
+_SYMBOLS = {
+    # The layer, its loader and the order of its shards
+    f"{_MOE}.routed_experts": ("RoutedExperts", "_index_expert_mapping"),
+    f"{_MOE}.layer": (
+        "FusedMoEFactory",
+        "make_parallel_config",
+        "determine_expert_counts",
+        "fused_moe_make_expert_params_mapping",
+    ),
+    f"{_MOE}.config": ("FusedMoEConfig", "FusedMoEParallelConfig", "mxfp4_w4a16_moe_quant_config"),
+    f"{_MOE}.expert_map_manager": ("ExpertMapManager", "determine_expert_map"),
+    # The methods that ours inherit from
+    f"{_MOE}.fused_moe_method_base": ("FusedMoEMethodBase",),
+    f"{_QUANTIZATION}.base_config": ("resolve_quant_method",),
+    f"{_QUANTIZATION}.mxfp4": (
+        "Mxfp4Config",
+        "GptOssMxfp4Config",
+        "Mxfp4MoEMethod",
+        "GptOssMxfp4MoEMethod",
+    ),
+    # From the runner's call down to our kernels
+    f"{_MOE}.runner.moe_runner": ("MoERunner", "_moe_forward", "_moe_forward_shared"),
+    f"{_MOE}.modular_kernel": (
+        "FusedMoEExperts",
+        "FusedMoEExpertsModular",
+        "FusedMoEKernelModularImpl",
+        "FusedMoEKernel",
+    ),
+    f"{_MOE}.all2all_utils": ("maybe_make_prepare_finalize",),
+    f"{_MOE}.prepare_finalize.no_dp_ep": ("MoEPrepareAndFinalizeNoDPEPModular",),
+    f"{_MOE}.topk_weight_and_reduce": ("TopKWeightAndReduceNoOP",),
+    # Loading and reloading a model
+    f"{_LOADER}.base_loader": ("BaseModelLoader.create_model", "BaseModelLoader.load_model"),
+    f"{_LOADER}.utils": ("process_weights_after_loading",),
+    f"{_LOADER}.weight_utils": ("finalize_model_weights", "remap_moe_expert_weights"),
+    f"{_LOADER}.reload.lifecycle": ("start_reload",),
+    f"{_LOADER}.reload.direct": ("begin_direct_reload",),
+    f"{_LOADER}.reload.layerwise": ("initialize_layerwise_reload",),
+    # The models' own loaders
+    "vllm.model_executor.models.gpt_oss": (
+        "GptOssRoutedExperts",
+        "MLPBlock",
+        "GptOssModel.load_weights",
+        "GptOssModel._load_weights_mxfp4",
+        "GptOssForCausalLM",
+    ),
+    "vllm.models.deepseek_v4.quant_config": ("DeepseekV4FP8Config",),
+    "vllm.models.deepseek_v4.nvidia.model": _DEEPSEEK_MODEL,
+    "vllm.models.deepseek_v4.nvidia.dspark": ("DSparkDeepseekV4ForCausalLM.load_weights",),
+    "vllm.models.deepseek_v4.nvidia.mtp": ("DeepSeekV4MTP.load_weights",),
+    "vllm.models.deepseek_v41.quant_config": ("DeepseekV4FP8Config", "_mxfp4_moe_method"),
+    "vllm.models.deepseek_v41.nvidia.quantization": ("MarlinMxfp4MoEMethod",),
+    "vllm.models.deepseek_v41.nvidia.model": _DEEPSEEK_MODEL,
+    "vllm.models.deepseek_v41.nvidia.dspark": ("DSparkDeepseekV4ForCausalLM.load_weights",),
+    # The compile cache's key, and the sizes of CUDA graphs
+    "vllm.config.vllm": (
+        "VllmConfig.compile_factors",
+        "VllmConfig.uniform_decode_query_len",
+        "VllmConfig.get_decode_cudagraph_query_lens",
+        "VllmConfig.get_draft_decode_cudagraph_request_sizes",
+        "VllmConfig.get_varlen_decode_cudagraph_token_sizes",
+        "VllmConfig._set_cudagraph_sizes",
+        "VllmConfig._split_cudagraph_capture_sizes",
+    ),
+    "vllm.config.compilation": (
+        "decode_cudagraph_capture_shapes",
+        "decode_cudagraph_capture_max_tokens",
+    ),
+    "vllm.compilation.backends": ("set_model_tag",),
+    "vllm.v1.worker.gpu.cudagraph_utils": ("CudaGraphManager._init_candidates",),
+    "vllm.plugins": ("load_general_plugins",),
+}
+
+
+def _release(folder: Path) -> Release:
+    """From the file of constants that vLLM's build writes."""
+    constants = runpy.run_path(str(folder / "_version.py"))
+    commit = constants.get("__commit_id__")
+    return Release(constants["__version__"], commit and commit.removeprefix("g"))
+
+
+VLLM = Target("vllm", "vLLM", "VLLM_PLUGINS", _SYMBOLS, _release)

@@ -1,0 +1,123 @@
+"""`dsv41-moe plan` and `check MODEL`, on configurations as people have them."""
+
+import json
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from tests.adapter.cli.command import failures, run, run_json
+from tests.adapter.vllm import configs
+
+V41 = configs.DEEPSEEK_V41 | {
+    "text_config": configs.DEEPSEEK_V41["text_config"] | {"moe_intermediate_size": 2304}
+}
+GPT_OSS = configs.SMALL_GPT_OSS | {"num_experts_per_tok": 4}
+SIZES = ("role", "experts", "hidden", "intermediate", "top_k", "precision")
+
+
+@pytest.fixture
+def model(tmp_path):
+    def write(config, encoding="utf-8"):
+        text = config if isinstance(config, str) else json.dumps(config, indent=1)
+        (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
+        return str(tmp_path)
+
+    return write
+
+
+def geometries(*arguments, **variables):
+    return run_json("plan", *arguments, **variables)["geometries"]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "expected"),
+    [
+        (V41, "--tp 8", [("target", 384, 5120, 288, 6, "fp8")]),
+        (V41, "--tp 8 --ep", [("target", 48, 5120, 2304, 6, "fp8")]),
+        (
+            V41,
+            "--tp 4 --spec-tokens 5",
+            [("target", 384, 5120, 576, 6, "fp8"), ("draft", 128, 5120, 576, 3, "fp8")],
+        ),
+        (GPT_OSS, "--tp 2 --spec-tokens 3", [("target", 8, 256, 96, 4, "bf16")]),
+        (GPT_OSS, "--tp 3 --ep", [("target", n, 256, 160, 4, "bf16") for n in (3, 2)]),
+    ],
+)
+def test_each_geometry_is_as_a_rank_has_it(model, config, flags, expected):
+    planned = geometries(model(config), *flags.split())
+    assert [tuple(plan[key] for key in SIZES) for plan in planned] == expected
+    for plan in planned:
+        assert (plan["chunk"], plan["dropped"], plan["uncovered_rows"]) == (8192, [], [])
+
+
+def test_uncovered_graphs_and_dropped_capacities_are_named(model):
+    arguments = (model(V41), "--tp=4", "--graph-bs=1-8,10,12,14,16,17-32", "--spec-tokens=5")
+    arguments += ("--max-tokens=65536", "--max-requests=40")
+    variables = {"DSV41_MOE_GRAPH_BS": "1-8,10,12,14,16"}
+    target, draft = geometries(*arguments, **variables)
+    assert target["uncovered_rows"] == [6 * batch for batch in range(17, 33)]
+    assert draft["uncovered_rows"] == [5 * batch for batch in range(17, 33)]
+    assert (target["chunk"], target["dropped"]) == (4096, [65536])
+    text = run("plan", *arguments, **variables).stdout
+    for phrase in ("capacities 65536", "graphs of 102,108,", "batches of 33-40 requests"):
+        assert phrase in text
+    assert "-cc.max_decode_cudagraph_capture_requests=40" in text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it_by_folder_or_by_file(model, encoding):
+    clean = geometries(model(V41))
+    assert geometries(model(V41, encoding)) == clean
+    assert geometries(model(V41, encoding) + "/config.json") == clean
+
+
+def test_a_hub_name_fetches_the_config_alone(model):
+    path = model(V41) + "/config.json"
+    with mock.patch("huggingface_hub.hf_hub_download", return_value=path) as download:
+        assert geometries("some-lab/some-model") == geometries(path)
+        download.assert_called_once_with("some-lab/some-model", "config.json")
+        download.side_effect = OSError("404")
+        assert "did not give its config.json: 404" in run_json("plan", "a/b")["error"]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "found"),
+    [
+        (V41, "--tp 5", "5 ranks get 460.8 of the 2304"),
+        (V41, "--tp 16", "16 ranks get 144"),
+        (V41, "--graph-bs 9-1", "--graph-bs is '9-1'"),
+        (V41 | {"expert_dtype": "fp8"}, "", "is quantised with 'fp8', and has no MXFP4"),
+        (GPT_OSS | {"quantization_config": None}, "", "is not quantised"),
+        (GPT_OSS | {"quantization_config": "mxfp4"}, "", "gives quantization_config as 'mxfp4'"),
+        (GPT_OSS | {"hidden_size": None}, "", "has no routed_expert_hidden_size or hidden_size"),
+        (GPT_OSS | {"hidden_size": "256"}, "", "gives hidden_size as '256'"),
+        (GPT_OSS | {"hidden_size": 250}, "", "the hidden size is 250"),
+        (GPT_OSS | {"hidden_act": "gelu"}, "", "is 'gelu'"),
+        ('{"a": 1,\n}', "", "cannot be read: "),
+        ("[]", "", "Expected `object`"),
+        pytest.param("[" * 200_000, "", "cannot be read: ", id="deep"),
+        pytest.param(" " * (17 << 20), "", "larger than 16 MiB", id="huge"),
+    ],
+)
+def test_what_cannot_be_planned_is_refused_with_its_cause(model, config, flags, found):
+    assert found in run_json("plan", model(config), *flags.split())["error"]
+
+
+def test_a_missing_config_is_named(tmp_path):
+    assert f"{tmp_path}/config.json cannot be read" in run_json("plan", str(tmp_path))["error"]
+
+
+def test_planning_imports_neither_torch_nor_an_engine(model):
+    code = "import sys; sys.modules.update(torch=None, triton=None, vllm=None); "
+    code += "from dsv41_moe.adapter.cli.app import app; app()"
+    output = subprocess.check_output([sys.executable, "-c", code, "plan", model(V41), "--json"])
+    assert json.loads(output)["geometries"][0]["intermediate"] == 2304
+
+
+@pytest.mark.engine
+def test_check_says_whether_a_model_would_be_taken(model):
+    assert failures("check", model(V41), "--tp=8") == {}
+    assert "5 ranks get" in failures("check", model(V41), "--tp=5")["model"]
+    assert "not quantised" in failures("check", model({"model_type": "llama"}))["model"]
