@@ -1,5 +1,6 @@
 """Call a function that imports vLLM in another process, since vLLM reads the environment once."""
 
+import os
 import sys
 from pkgutil import resolve_name
 
@@ -10,6 +11,7 @@ from dsv41_moe.adapter.vllm.driver import Vllm
 def _call(source, target, *args):
     if source:
         sys.path.insert(0, str(source))
+        os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the processes that vLLM starts
     return resolve_name(f"tests.adapter.vllm.{target}")(*args)
 
 

@@ -93,7 +93,7 @@ def _cases(config):
         "unloaded": partial(
             _converted, edit=lambda tensors: tensors.update(w2_scale=tensors["w2_scale"][:0])
         ),
-        "nan_scale": partial(_converted, edit=lambda tensors: tensors["w2_scale"][2, 5].fill_(255)),
+        "nan": partial(_converted, edit=lambda tensors: tensors["w2_scale"][2, 5].fill_(255)),
         "unconverted": lambda name: _call(_loaded(name)),
         "unconverted_at_audit": lambda name: utils.finalize_model_weights(_loaded(name)),
         "replaced": _replace_weights,
@@ -142,7 +142,7 @@ def switching(folder):
 
 
 def compile_keys(folder):
-    """vLLM's compile key for models that differ in one thing each, and for the first one again."""
+    """Our part of vLLM's compile key, for models that differ in one thing each."""
     load_general_plugins()
     keys = {}
     with standalone.rank(Rank(folder), 8) as config:
@@ -159,10 +159,8 @@ def compile_keys(folder):
             runner = standalone.build("layers.0.experts", shape, **arguments)
             loaders.load(runner, shape, Weights(**tensors))
             runner.routed_experts.quant_method.process_weights_after_loading(runner.routed_experts)
-            keys[name] = (
-                config.compile_factors()["dsv41_moe"],
-                hash_factors(config.compile_factors()),
-            )
+            ours = config.compile_factors()["dsv41_moe"]
+            keys[name] = ours, hash_factors(ours)
     return keys
 
 

@@ -15,16 +15,17 @@ from tests.adapter.vllm import configs
 
 
 def _config(folder, max_tokens, max_requests, spec_tokens, compilation):
-    """As on a GPU: vLLM turns graphs off for a CPU, so their sizes are worked out again."""
+    """As on a GPU: for a CPU vLLM turns graphs off and moves the token limit, which is undone."""
     speculation = {"method": "dspark", "num_speculative_tokens": spec_tokens}
     config = EngineArgs(
         str(folder),
         skip_tokenizer_init=True,
-        max_model_len=4096,
+        max_model_len=128,
         max_num_batched_tokens=max_tokens,
         max_num_seqs=max_requests,
         speculative_config=speculation if spec_tokens else None,
     ).create_engine_config()
+    config.scheduler_config.max_num_batched_tokens = max_tokens
     config.model_config.enforce_eager = False
     compilation = {"cudagraph_mode": "FULL_AND_PIECEWISE"} | compilation
     config.compilation_config = CompilationConfig(**compilation)

@@ -22,7 +22,7 @@ REASONS = {
     "packed": "PackedMxfp4MoEMethod",
     "split_group": "get 48 of its 48 intermediate columns",
     "unloaded": "the down scales of 4 of its 4 experts",
-    "nan_scale": "w2_scale of expert 2 holds the byte 255",
+    "nan": "w2_scale of expert 2 holds the byte 255",
     "unconverted": "reached our kernels unconverted",
     "unconverted_at_audit": "reached our kernels unconverted",
     "replaced": "reached our kernels unconverted",
