@@ -18,7 +18,7 @@ test: $(VENV)/.releases
 test-cpu: $(VENV)/.base
 	$(BIN)/pytest -m "not engine and not gpu"
 
-test-gpu: $(VENV)/.engine
+test-gpu: $(VENV)/.releases
 	$(BIN)/pytest -m gpu -rP
 
 lint: $(VENV)/.engine
@@ -48,7 +48,9 @@ $(VENV)/.engine: $(VENV)/.base
 	$(INSTALL) --editable '.[vllm]' --group test
 	@touch $@
 
-# The older pinned release lies apart, and borrows the newer one's dependencies.
-$(VENV)/.releases: $(VENV)/.engine
+# The other releases that the pins name lie apart, and borrow the installed ones' dependencies.
+$(VENV)/.releases: $(VENV)/.engine Makefile
 	$(INSTALL) --no-deps --target $(VENV)/releases/vllm-0.35.0 vllm==0.35.0 orjson
+	$(INSTALL) --no-deps --target $(VENV)/releases/triton-3.6.0 triton==3.6.0
+	$(INSTALL) --no-deps --target $(VENV)/releases/triton-3.9.0 triton==3.9.0
 	@touch $@

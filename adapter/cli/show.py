@@ -61,11 +61,10 @@ def show_plan(result: "PlanResult") -> None:
     console = _console()
     for plan in result.geometries:
         console.print(f"{plan.role}: {plan.summary()}")
-        runs = (f"{run.first}-{run.last}={run.plan}" for run in plan.plans)
         for label, text in (
             ("capacities", format_sizes(plan.capacities)),
             ("launch limit", f"{plan.launch_limit} rows"),
-            ("plans", ",".join(runs)),
+            ("plans", plan.table()),
             *(("note", warning) for warning in plan.warnings()),
         ):
             console.print(f"  {label:<14}{text}")

@@ -46,6 +46,10 @@ class LayerPlan(msgspec.Struct, frozen=True):
             f"{self.precision}: {len(self.capacities)} capacities, chunk {self.chunk}"
         )
 
+    def table(self) -> str:
+        """The plans, as DSV41_MOE_PLAN_TABLE would give them."""
+        return ",".join(f"{run.first}-{run.last}={run.plan}" for run in self.plans)
+
     def warnings(self) -> list[str]:
         """What will run slower than it might, and what mends it."""
         messages = (

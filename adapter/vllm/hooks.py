@@ -47,7 +47,7 @@ def _after_loading(checked: str, stock: Function, model: Any, *args: Any, **kwar
         logger.info_once("dsv41-moe: %s", checked)
         logger.info("%s", report.summary())
         for plan in report.plans:
-            logger.info("dsv41-moe: %s", plan.summary())
+            logger.info("dsv41-moe: %s, plans %s", plan.summary(), plan.table())
             for warning in plan.warnings():
                 logger.warning_once("dsv41-moe: %s", warning)
 

@@ -30,24 +30,25 @@ def current_limits(config: Any) -> Limits:
     max_tokens, max_batch = scheduler.max_num_batched_tokens, scheduler.max_num_seqs
     width = config.uniform_decode_query_len
     widths = config.get_decode_cudagraph_query_lens(width)
-    graphs = mode != CUDAGraphMode.NONE
-    batches = (graphs and compilation.decode_cudagraph_capture_request_sizes) or ()
-    rows = compilation.prefill_cudagraph_capture_token_sizes or ()
-    if mode.mixed_mode() == CUDAGraphMode.NONE:
-        rows = ()
-    remedy = graph_remedy(max_batch, width if not mode.separate_routine() else None)
-    if not graphs:
-        remedy = "drop --enforce-eager and any -cc.cudagraph_mode=NONE"
-
     is_draft = speculation is not None and backends.model_tag != "backbone"
-    if is_draft and (block := getattr(speculation.speculator_config, "num_query_tokens", 0)):
-        # DSpark and DFlash draft a whole block for each request, in decode graphs alone.
-        decodes = _decodes(config, {block: min(max_batch, max_tokens // width)}, batches)
-        return Limits(max_tokens, decodes, (), remedy)
+    # DSpark and DFlash draft a whole block for each request, in decode graphs alone.
+    block = is_draft and getattr(speculation.speculator_config, "num_query_tokens", 0)
+    if block:
+        widths = {block: min(max_batch, max_tokens // width)}
+    if mode == CUDAGraphMode.NONE:
+        remedy = "drop --enforce-eager and any -cc.cudagraph_mode=NONE"
+        return Limits(max_tokens, _decodes(config, widths, ()), (), remedy)
+
+    batches = compilation.decode_cudagraph_capture_request_sizes or ()
+    if block:
+        return Limits(max_tokens, _decodes(config, widths, batches), (), graph_remedy(max_batch))
     decodes = _decodes(config, widths, batches if mode.separate_routine() else ())
-    if graphs and speculation is not None and speculation.enable_adaptive_verification:
-        rows = (*rows, *config.get_varlen_decode_cudagraph_token_sizes(width))
-    if is_draft:  # after a step of the target's shape, it drafts a token at a time
-        single = config.get_draft_decode_cudagraph_request_sizes() if graphs else ()
-        decodes += _decodes(config, {1: max_batch}, single) if single else ()
+    rows = []
+    if mode.mixed_mode() != CUDAGraphMode.NONE:
+        rows += compilation.prefill_cudagraph_capture_token_sizes or ()
+    if speculation is not None and speculation.enable_adaptive_verification:
+        rows += config.get_varlen_decode_cudagraph_token_sizes(width)
+    if is_draft and (single := config.get_draft_decode_cudagraph_request_sizes()):
+        decodes += _decodes(config, {1: max_batch}, single)  # it goes on a token at a time
+    remedy = graph_remedy(max_batch, None if mode.separate_routine() else width)
     return Limits(max_tokens, decodes, tuple(rows), remedy)

@@ -182,8 +182,9 @@ class Experts:
 
         That is a call on one of `plans`, or on any plan if none are given.
         """
+        rows = max(rows, 1)
         buffers = workspace.reserve(self.geometry, rows)
-        if self.backend == "reference" or rows < 1:
+        if self.backend == "reference":
             return
         from dsv41_moe.kernels.moe import warmup
 

@@ -26,14 +26,19 @@ HARMLESS = (EXPERTS, "        quant_method = None\n", "        quant_method = un
 NIGHTLY = ("_version.py", "'0.36.0'", "'0.36.1rc1.dev7+gabcdef012'")
 
 
+def set_apart(package, version):
+    """The folder in which `make test` installs another release of a package."""
+    folder = Path(sys.prefix, "releases", f"{package}-{version}")
+    if not folder.exists():
+        pytest.skip(f"needs {package} {version} in {folder}")
+    return folder
+
+
 def release_folder(version):
-    """The folder that holds this release: the installed one, or one that `make test` sets apart."""
+    """The folder that holds this release of vLLM."""
     if Installed(VLLM).release.version == version:
         return VLLM.folder().parent
-    folder = Path(sys.prefix, "releases", f"vllm-{version}")
-    if not folder.exists():
-        pytest.skip(f"needs vLLM {version} in {folder}")
-    return folder
+    return set_apart("vllm", version)
 
 
 def edited_vllm(folder, *edits):

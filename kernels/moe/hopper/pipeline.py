@@ -125,7 +125,10 @@ def _step(
         pending = hopper.warpgroup_mma(weights, columns, pending, is_async=True)
     # Every warp has passed the barrier, so the previous step's slot is free.
     ahead = SHAPE.head + (step + SHAPE.stages - 2) * SHAPE.groups
-    if ahead < SHAPE.all_groups:
+    # Before 3.8, Triton fails on a copy in a branch that it finds dead, so none may be emitted.
+    EARLIEST: gl.constexpr = 1 if SHAPE.head < COUNT else 0
+    FIRST_AHEAD: gl.constexpr = SHAPE.head + (EARLIEST + SHAPE.stages - 2) * SHAPE.groups
+    if FIRST_AHEAD < SHAPE.all_groups and ahead < SHAPE.all_groups:
         free = (step + SHAPE.stages - 1) % SHAPE.stages
         _fetch(codes, None, free, ahead, SHAPE.groups, SHAPE)
         _fetch(residuals, None, free, ahead, SHAPE.groups, SHAPE)

@@ -2,6 +2,10 @@
 
 import ast
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import triton
@@ -136,3 +140,16 @@ def test_a_pin_as_windows_saves_it(pin_file, encoding):
 )
 def test_the_list_of_plugins(plugins, allowed):
     assert list(failures("check", VLLM_PLUGINS=plugins)) == ([] if allowed else ["plugins"])
+
+
+@pytest.mark.parametrize("version", ["3.6.0", "3.9.0"])
+def test_the_kernels_compile_at_each_end_of_the_pinned_triton_range(version):
+    assert all(pin.allows_triton(version) for pin in built_in_pins(VLLM))
+    code = "from tests.kernels.offline import *; from dsv41_moe.kernels.plans import Geometry; "
+    code += "kernels, late = compile_all(Geometry(12, 320, 288, 3, 'fp8'), True); "
+    code += "print(triton.__version__, len(kernels) > 14, late)"
+    environment = os.environ | {"PYTHONPATH": str(sources.set_apart("triton", version))}
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[3], env=environment, text=True
+    )
+    assert output == f"{version} True []\n"

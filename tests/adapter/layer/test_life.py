@@ -113,12 +113,17 @@ def test_layers_share_one_scratch_and_one_summary():
     )
 
 
-def test_eight_more_layers_add_no_scratch():
-    shared = runtime()
-    layers = [converted(shared, weights())]
+def test_eight_more_layers_add_no_scratch(device):
+    shared = runtime() if device == "cpu" else Runtime(Settings())
+
+    def add():
+        return converted(shared, [t.to(device) for t in weights()], device=torch.device(device))
+
+    layers = [add()]
     scratch = layers[0].converted().workspace.scratch
-    layers += [converted(shared, weights()) for _ in range(8)]
+    layers += [add() for _ in range(8)]
     assert all(layer.converted().workspace.scratch is scratch for layer in layers)
+    assert all(layer.converted().experts.workspace.scratch.nbytes == 0 for layer in layers)
     assert audit("Model", layers, 9).scratch_bytes == scratch_bytes(SPEC.geometry("fp8"), 16)
 
 
