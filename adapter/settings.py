@@ -10,13 +10,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from _dsv41_moe_boot import OFF, unquoted
 from _dsv41_moe_boot import SWITCH as SWITCH
+from _dsv41_moe_boot import WAY_BACK as WAY_BACK
 
 from dsv41_moe.adapter import notation
 from dsv41_moe.kernels.plans import Precision
 from dsv41_moe.kernels.refusal import Refusal
-
-WAY_BACK = f"set {SWITCH}=0 to serve on the engine's own kernels"
-"""The remedy that every refusal to serve has."""
 
 _ON = ("1", "true", "on", "yes")
 # What Kubernetes sets in every pod for a service named dsv41-moe, or dsv41-moe-something.

@@ -23,7 +23,7 @@ def python(tmp_path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
         (tmp_path / "dsv41_moe/adapter/__init__.py").touch()
-        start = "import site, sys; before = set(sys.modules); "
+        start = "import site, sys; before, finders = set(sys.modules), len(sys.meta_path); "
         start += f"site.addsitedir({str(HOOK)!r}); " * 2
         command = [sys.executable, "-S", "-B", "-c", start + code]
         environment = os.environ | {"PYTHONPATH": str(tmp_path)} | variables
@@ -32,10 +32,12 @@ def python(tmp_path):
     return run
 
 
-def test_it_imports_nothing_but_itself_and_is_installed_once(python):
+def test_it_imports_nothing_and_adds_one_finder(python):
     code = "print(*(name for name in set(sys.modules) - before if 'encodings' not in name)); "
-    code += "print(sys.meta_path.count(sys.modules['_dsv41_moe_boot'].Finder))"
-    assert python(code).stdout.split() == ["_dsv41_moe_boot", "1"]
+    code += (
+        "import _dsv41_moe_boot as boot; print(len(sys.meta_path) - finders, boot.is_installed())"
+    )
+    assert python(code).stdout == "\n1 True\n"
 
 
 def test_looking_for_the_engine_does_nothing_and_importing_it_starts_the_watch(python):

@@ -1,6 +1,5 @@
 """The verdict that a server would reach, ahead of a deploy. The engine is read, not imported."""
 
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import distribution
@@ -53,7 +52,7 @@ def _inspect(inspection: Inspection) -> Iterator[Check]:
 
 
 def _hook() -> Check:
-    if _dsv41_moe_boot.Finder in sys.meta_path:
+    if _dsv41_moe_boot.is_installed():
         return Check("hook", True, "passed", "the start-up hook is in place")
     folder = distribution("dsv41-moe").locate_file("")
     detail = (

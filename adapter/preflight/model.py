@@ -65,7 +65,7 @@ def _locate(model: str) -> Path:
     try:
         return Path(hf_hub_download(model, "config.json"))
     except Exception as error:  # its errors have no common base
-        reason = " ".join(str(error).split())
+        reason = " ".join(str(error).split()).rstrip(".")
         raise Refusal(
             f"{model} is no path here, and the hub did not give its config.json: {reason:.300}",
             _REQUIRED,

@@ -43,7 +43,7 @@ def current_limits(config: Any) -> Limits:
     if block:
         return Limits(max_tokens, _decodes(config, widths, batches), (), graph_remedy(max_batch))
     decodes = _decodes(config, widths, batches if mode.separate_routine() else ())
-    rows = []
+    rows: list[int] = []
     if mode.mixed_mode() != CUDAGraphMode.NONE:
         rows += compilation.prefill_cudagraph_capture_token_sizes or ()
     if speculation is not None and speculation.enable_adaptive_verification:
