@@ -78,7 +78,7 @@ class _Config:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._values = read_json(path, dict[str, Any], _REQUIRED, "give one of those")
+        self._values = read_json(path, dict[str, Any], _REQUIRED, "correct the path or the file")
         self._values |= self.section("text_config") | {"model_type": self.text("model_type")}
 
     def _first(self, keys: tuple[str, ...]) -> tuple[str, Any]:
