@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# The tests import vLLM in dozens of processes, and each would compile its source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo bench test test-cpu test-gpu lint wheel clean
 
