@@ -75,3 +75,8 @@ def expected(shape: LayerShape, weights: Weights, call: Routed) -> torch.Tensor:
         down = activation(*gate_up.chunk(2, -1)) @ dequantize(w2, w2_scale).T + w2_bias
         total.index_add_(0, tokens, down * call.topk_weights[tokens, slots, None])
     return total * shape.routed_scale
+
+
+def error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    """Relative L2."""
+    return float((got.float() - wanted).norm() / wanted.norm())

@@ -54,7 +54,7 @@ def _measure(
     arms = {}
     for name, time in timing.microseconds(bound).items():
         got = torch.cat([call()[:_CHECKED_ROWS, : shape.hidden].float() for call in bound[name]])
-        arms[name] = Arm(time, float((got - wanted).norm() / wanted.norm()))
+        arms[name] = Arm(time, workload.error(got, wanted))
     return arms
 
 

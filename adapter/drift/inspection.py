@@ -47,6 +47,7 @@ class Inspection:
             "drift": self._undrifted,
             "triton": self._triton,
         }
+        """In order. Those after `pin` compare with it."""
 
     def verify(self) -> None:
         """Raise the refusal of the first check that fails. One that has passed is not run again."""

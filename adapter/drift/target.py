@@ -86,7 +86,7 @@ class Installed:
     def seal(self, fingerprints: Mapping[str, str]) -> str:
         """A digest of the files' bytes, of what we look for in them, and of these fingerprints.
 
-        Parsing takes most of a second. Where a pin's seal still holds, it would find nothing new.
+        Parsing takes 0.3 s a process. Where a pin's seal still holds, it would find nothing new.
         """
         digest = hashlib.sha256(ascii((self.target.symbols, sorted(fingerprints.items()))).encode())
         for source in self._sources.values():

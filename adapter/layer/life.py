@@ -104,18 +104,19 @@ class Layer:
     def _precision(
         self, checkpoint: Checkpoint, on_every_rank: Callable[[bool], bool]
     ) -> Precision:
-        asked = self._runtime.settings.precision
-        if asked == "auto":
-            allowed = self.spec.trained_with_fp8
-            return "fp8" if allowed and on_every_rank(checkpoint.fits("fp8")) else "bf16"
-        if asked == "fp8" and not checkpoint.fits("fp8"):
+        settings = self._runtime.settings
+        if settings.first_precision(self.spec.trained_with_fp8) == "bf16":
+            return "bf16"
+        if settings.precision == "auto":
+            return "fp8" if on_every_rank(checkpoint.fits("fp8")) else "bf16"
+        if not checkpoint.fits("fp8"):
             obstacle = Obstacle(
                 f"{SWITCH}_PRECISION is fp8, and a row's scales are too far apart for it",
                 "a precision that keeps every weight exact",
                 f"unset {SWITCH}_PRECISION",
             )
             raise refusal(self.spec.name, obstacle)
-        return asked
+        return "fp8"
 
     def converted(self, *held: torch.Tensor) -> Prepared:
         """The layer's kernels, given that the engine still holds their w13 and w2 as `held`."""

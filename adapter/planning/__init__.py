@@ -1,18 +1,15 @@
 """From an engine's limits to capacities, a chunk, graph coverage and plans. Pure functions."""
 
-from dsv41_moe.adapter.planning.capacities import LADDER, Fit, default_ladder, fit
-from dsv41_moe.adapter.planning.graphs import Coverage, Decode, Limits, cover, ungraphed_batches
+from dsv41_moe.adapter.planning.capacities import LADDER, fit
+from dsv41_moe.adapter.planning.graphs import Decode, Limits, cover, ungraphed_batches
 from dsv41_moe.adapter.planning.layer import LayerPlan, plan_layer
 
 __all__ = [
     "LADDER",
-    "Coverage",
     "Decode",
-    "Fit",
     "LayerPlan",
     "Limits",
     "cover",
-    "default_ladder",
     "fit",
     "plan_layer",
     "ungraphed_batches",

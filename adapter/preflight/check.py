@@ -41,14 +41,13 @@ def _attempt(name: str, check: Callable[[], str]) -> Check:
 
 
 def _inspect(inspection: Inspection) -> Iterator[Check]:
-    failures = set()
-    for name, check in inspection.checks.items():
-        result = _attempt(name, check)
-        if result.detail in failures:  # what fails the pin leaves nothing to compare with
-            result = Check(name, True, "skipped", "there is no pin to compare with")
-        elif not result.ok:
-            failures.add(result.detail)
-        yield result
+    checks = iter(inspection.checks.items())
+    for name, check in checks:
+        yield (result := _attempt(name, check))
+        if name == "pin" and not result.ok:
+            break
+    for name, _ in checks:
+        yield Check(name, True, "skipped", "there is no pin to compare with")
 
 
 def _hook() -> Check:

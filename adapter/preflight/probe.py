@@ -61,10 +61,6 @@ def _swapped(weights: Weights) -> Weights:
     return weights._replace(**{name: t.roll(t.shape[1] // 2, 1) for name, t in tensors.items()})
 
 
-def _error(got: torch.Tensor, wanted: torch.Tensor) -> float:
-    return float((got.float() - wanted).norm() / wanted.norm())
-
-
 def _plans_agree(layer: LoadedLayer, call: Routed) -> bool:
     whole = layer.bind(call)().clone()
     return all(
@@ -80,10 +76,10 @@ def _judge(
     call = workload.make_calls(shape, _ROWS, device)[0]
     layer = engine.load_layer(shape, weights, settings)
     got, bound = layer.whole(call), BOUNDS[layer.precision]
-    error, fault = _error(got, workload.expected(shape, weights, call)), ""
+    error, fault = workload.error(got, workload.expected(shape, weights, call)), ""
     if not error <= bound:
         fault = f"the output is {error:.0%} from the reference, where {bound:.0%} is allowed"
-        if _error(got, workload.expected(shape, _swapped(weights), call)) <= bound:
+        if workload.error(got, workload.expected(shape, _swapped(weights), call)) <= bound:
             fault += ": it is what swapping gate and up gives"
     elif not _plans_agree(layer, call):
         fault = "a row's bits change with the plan or the batch"
