@@ -3,10 +3,13 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
-# The tests import vLLM in dozens of processes, and each would compile its source again.
+# SGLang needs another torch than vLLM, and so an environment of its own.
+SGLANG := $(VENV)/sglang
+INSTALL_SGLANG := $(BIN)/uv pip install --quiet --python $(SGLANG)/bin/python
+# The tests import an engine in dozens of processes, and each would compile its source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo bench test test-cpu test-gpu lint wheel clean
+.PHONY: demo bench test test-vllm test-sglang test-cpu test-gpu lint wheel clean
 
 demo: $(VENV)/.engine
 	$(BIN)/dsv41-moe demo
@@ -14,14 +17,20 @@ demo: $(VENV)/.engine
 bench: $(VENV)/.engine
 	$(BIN)/dsv41-moe bench
 
-test: $(VENV)/.releases
-	$(BIN)/pytest
+test: test-vllm test-sglang
+
+test-vllm: $(VENV)/.releases
+	$(BIN)/pytest -m "not sglang"
+
+test-sglang: $(SGLANG)/.ready
+	$(SGLANG)/bin/pytest -m "sglang and not gpu"
 
 test-cpu: $(VENV)/.base
-	$(BIN)/pytest -m "not engine and not gpu"
+	$(BIN)/pytest -m "not vllm and not sglang and not gpu"
 
-test-gpu: $(VENV)/.releases
-	$(BIN)/pytest -m gpu -rP
+test-gpu: $(VENV)/.releases $(SGLANG)/.gpu
+	$(BIN)/pytest -m "gpu and not sglang" -rP
+	$(SGLANG)/bin/pytest -m "gpu and sglang" -rP
 
 lint: $(VENV)/.engine
 	$(BIN)/ruff check .
@@ -42,12 +51,12 @@ $(BIN)/uv:
 
 $(VENV)/.base: pyproject.toml sitecustomize/dsv41_moe.pth | $(BIN)/uv
 	@echo "Installing torch and the test tools (about 5.5 GB, once)"
-	$(INSTALL) --editable . --group test --group lint
+	$(INSTALL) --editable . --group test --group vllm-torch --group lint
 	@touch $@
 
 $(VENV)/.engine: $(VENV)/.base
 	@echo "Installing vLLM (about 3.5 GB more, once)"
-	$(INSTALL) --editable '.[vllm]' --group test
+	$(INSTALL) --editable '.[vllm]' --group test --group vllm-torch
 	@touch $@
 
 # The other releases that the pins name lie apart, and borrow the installed ones' dependencies.
@@ -55,4 +64,16 @@ $(VENV)/.releases: $(VENV)/.engine Makefile
 	$(INSTALL) --no-deps --target $(VENV)/releases/vllm-0.35.0 vllm==0.35.0 orjson
 	$(INSTALL) --no-deps --target $(VENV)/releases/triton-3.6.0 triton==3.6.0
 	$(INSTALL) --no-deps --target $(VENV)/releases/triton-3.9.0 triton==3.9.0
+	@touch $@
+
+$(SGLANG)/.ready: pyproject.toml sitecustomize/dsv41_moe.pth Makefile | $(BIN)/uv
+	@echo "Installing SGLang, less its CUDA kernels (about 6 GB, once)"
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(SGLANG)
+	$(INSTALL_SGLANG) --editable . --group test --group sglang-cpu
+	$(INSTALL_SGLANG) --no-deps sglang==1.0.1
+	$(INSTALL_SGLANG) --no-deps --target $(SGLANG)/releases/sglang-0.5.23 sglang==0.5.23
+	@touch $@
+
+$(SGLANG)/.gpu: $(SGLANG)/.ready
+	$(INSTALL_SGLANG) sglang==1.0.1
 	@touch $@

@@ -9,8 +9,11 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 
 from dsv41_moe.adapter.drift.target import Target
-from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.status import ModelReport
+from dsv41_moe.adapter.settings import SWITCH, Settings
+from dsv41_moe.adapter.status import LayerReport, ModelReport
+
+ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACKEND": "reference"}
+"""The variables under which any engine runs with no GPU."""
 
 
 class Generation(NamedTuple):
@@ -62,16 +65,30 @@ class Routed(NamedTuple):
     logits: torch.Tensor
 
 
+class Ours(Protocol):
+    """Our converted layer, with none of the engine around it."""
+
+    def run(
+        self, tokens: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> torch.Tensor: ...
+
+    def report(self) -> LayerReport: ...
+
+
 class LoadedLayer(NamedTuple):
     kernels: str
     """Their name."""
-    precision: str
-    """Of our activations; empty for stock kernels."""
     bind: Callable[[Routed], Callable[[], torch.Tensor]]
     """Does whatever must not be timed, and returns the call of this rank's experts."""
     whole: Callable[[Routed], torch.Tensor]
     """The engine's own call: its router, the experts, and the sum over ranks."""
     weight_bytes: int
+    ours: Ours | None
+
+    @property
+    def precision(self) -> str:
+        """Of our activations; empty for stock kernels."""
+        return self.ours.report().precision if self.ours else ""
 
 
 class Engine(Protocol):

@@ -6,6 +6,7 @@ dsv41_moe.pth calls this file, which lies outside the package so that it works i
 
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -31,6 +32,15 @@ def is_installed() -> bool:
     return any(getattr(finder, "__name__", "") == "Dsv41MoeFinder" for finder in sys.meta_path)
 
 
+def broken(engine: str, error: Exception) -> str:
+    """The refusal of a plugin that cannot be imported, and so cannot word its own."""
+    return (
+        f"dsv41-moe refuses: its plugin for {engine} failed to import: {error!r}.\n"
+        "  Required: a whole installation.\n"
+        f"  Remedy: install it again, or {WAY_BACK}."
+    )
+
+
 def _watch(engine: str) -> None:
     if is_off():
         return
@@ -38,27 +48,29 @@ def _watch(engine: str) -> None:
         import_module(f"dsv41_moe.adapter.{engine}.plugin").watch()
     except Exception as error:
         # Not an ImportError, which callers take to mean that the engine is not installed.
-        raise RuntimeError(
-            f"dsv41-moe refuses: its plugin for {engine} failed to import: {error!r}.\n"
-            "  Required: a whole installation.\n"
-            f"  Remedy: install it again, or {WAY_BACK}."
-        ) from error
+        raise RuntimeError(broken(engine, error)) from error
 
 
-def find_engine(finder: Any, name: str) -> ModuleSpec | None:
-    """Find an engine as the finders after ours would, and add a step to loading it."""
+def find_with_step(
+    finder: Any, name: str, path: Any, step: Callable[[], object]
+) -> ModuleSpec | None:
+    """Find a module as the finders after ours would, and add a step to loading it."""
     later = sys.meta_path[sys.meta_path.index(finder) + 1 :]
-    specs = (other.find_spec(name, None) for other in later if hasattr(other, "find_spec"))
+    specs = (other.find_spec(name, path) for other in later if hasattr(other, "find_spec"))
     spec = next(filter(None, specs), None)
     if spec is None or spec.loader is None:
         return None
     loader: Any = spec.loader
     execute = loader.exec_module
 
-    def execute_and_watch(module: ModuleType) -> None:
+    def execute_and_step(module: ModuleType) -> None:
         execute(module)
         if module.__name__ == name:
-            _watch(name)
+            step()
 
-    loader.exec_module = execute_and_watch
+    loader.exec_module = execute_and_step
     return spec
+
+
+def find_engine(finder: Any, name: str) -> ModuleSpec | None:
+    return find_with_step(finder, name, None, lambda: _watch(name))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from dsv41_moe.adapter.cli.engines import driver
 from dsv41_moe.kernels.moe import has_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
@@ -13,7 +14,8 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     missing = {
         "gpu": None if has_kernels(torch.device("cuda")) else "needs a Hopper GPU",
-        "engine": None if find_spec("vllm") else "needs vLLM",
+        "vllm": None if find_spec("vllm") else "needs vLLM",
+        "sglang": None if find_spec("sglang") else "needs SGLang",
     }
     for item in items:
         for marker, reason in missing.items():
@@ -30,3 +32,11 @@ def device(request):
 @pytest.fixture(scope="session", params=["fp8", "bf16"])
 def precision(request):
     return request.param
+
+
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("vllm", "sglang")],
+)
+def engine(request):
+    return driver(request.param)

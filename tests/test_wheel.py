@@ -85,12 +85,20 @@ def test_an_installed_copy_that_differs_from_the_wheel_is_refused(
     assert (result.returncode == 0) == (found == "as built from")
 
 
-def test_vllm_and_the_shell_find_their_entry_points(wheel):
+def test_the_engines_and_the_shell_find_their_entry_points(wheel):
     found = {(entry.group, entry.name) for entry in wheel.entry_points}
-    assert found == {("vllm.general_plugins", "dsv41_moe"), ("console_scripts", "dsv41-moe")}
+    assert found == {
+        ("vllm.general_plugins", "dsv41_moe"),
+        ("sglang.srt.plugins", "dsv41_moe"),
+        ("console_scripts", "dsv41-moe"),
+    }
 
 
 def test_installing_into_a_serving_image_pins_nothing(wheel):
     required = [line for line in wheel.requires if "extra ==" not in line]
     assert required
-    assert not [line for line in required if "==" in line or "<" in line or "vllm" in line]
+    assert not [
+        line
+        for line in required
+        if "==" in line or "<" in line or "vllm" in line or "sglang" in line
+    ]

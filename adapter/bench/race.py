@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -31,6 +32,7 @@ class Point(msgspec.Struct, frozen=True):
     ratio: float
     """Stock time over ours."""
     arms: dict[str, Arm]
+    """`ours` and `stock` are the engine's layer. `bare` is our kernels, called with no engine."""
 
 
 class ShapeResult(msgspec.Struct, frozen=True):
@@ -51,6 +53,8 @@ def _measure(
     )
     wanted = workload.expected(shape, weights, checked)
     bound = {name: [layer.bind(call) for call in calls] for name, layer in layers.items()}
+    if ours := layers["ours"].ours:
+        bound["bare"] = [partial(ours.run, *call[:3]) for call in calls]
     arms = {}
     for name, time in timing.microseconds(bound).items():
         got = torch.cat([call()[:_CHECKED_ROWS, : shape.hidden].float() for call in bound[name]])

@@ -2,55 +2,36 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import msgspec
 import typer
 
 from dsv41_moe.adapter import notation
+from dsv41_moe.adapter.cli.engines import EngineName, deployment, driver
+from dsv41_moe.adapter.planning.launch import Launch
 from dsv41_moe.adapter.settings import parsed, read_settings
 from dsv41_moe.kernels.refusal import Refusal
 
-if TYPE_CHECKING:
-    from dsv41_moe.adapter.engine import Engine
-    from dsv41_moe.adapter.preflight.plan import Deployment
-
 app = typer.Typer(
-    help="Fast MXFP4 mixture-of-experts kernels for vLLM.",
+    help="Fast MXFP4 mixture-of-experts kernels for vLLM and SGLang.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 
 
-class EngineName(StrEnum):
-    VLLM = "vllm"
-
-
-EngineOption = Annotated[EngineName, typer.Option(help="The serving engine.")]
+EngineOption = Annotated[
+    EngineName | None,
+    typer.Option(
+        help="The serving engine.", show_default="the installed one", case_sensitive=False
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 MODEL_HELP = "A model's folder, its config.json, or its name on the Hugging Face hub."
 TpOption = Annotated[int, typer.Option(min=1, max=1024, help="Tensor-parallel ranks.")]
 EpOption = Annotated[bool, typer.Option("--ep", help="Give each rank whole experts.")]
-
-
-def _driver(name: EngineName) -> "Engine":
-    from dsv41_moe.adapter.vllm.driver import Vllm
-
-    return {EngineName.VLLM: Vllm}[name]()
-
-
-def _deployment(
-    engine: EngineName, model: str, tp: int, ep: bool, spec_tokens: int = 0, **flags: Any
-) -> "Deployment":
-    from dsv41_moe.adapter.preflight.plan import Deployment
-    from dsv41_moe.adapter.vllm.defaults import default_limits
-
-    limits = {EngineName.VLLM: default_limits}[engine]
-    return Deployment(model, tp, ep, spec_tokens, partial(limits, **flags))
 
 
 def _progress(message: str) -> None:
@@ -80,7 +61,7 @@ def _finish(result: Any, show: Callable[[Any], None], as_json: bool) -> NoReturn
 
 @app.command()
 def demo(
-    engine: EngineOption = EngineName.VLLM,
+    engine: EngineOption = None,
     trained: Annotated[
         bool, typer.Option("--trained", help="Fetch a trained model, and print its text.")
     ] = False,
@@ -92,14 +73,14 @@ def demo(
         from dsv41_moe.adapter.cli.show import show_demo
         from dsv41_moe.adapter.demo.run import run_demo
 
-        result = run_demo(_driver(engine), settings, trained=trained, progress=_progress)
+        result = run_demo(driver(engine), settings, trained=trained, progress=_progress)
     _finish(result, show_demo, as_json)
 
 
 @app.command()
 def check(
     model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
-    engine: EngineOption = EngineName.VLLM,
+    engine: EngineOption = None,
     tp: TpOption = 1,
     ep: EpOption = False,
     as_json: JsonOption = False,
@@ -108,14 +89,14 @@ def check(
     from dsv41_moe.adapter.cli.show import show_check
     from dsv41_moe.adapter.preflight.check import run_check
 
-    deployment = None if model is None else _deployment(engine, model, tp, ep)
-    _finish(run_check(_driver(engine).target, deployment), show_check, as_json)
+    planned = None if model is None else deployment(engine, model, Launch(tp, ep))
+    _finish(run_check(driver(engine).target, planned), show_check, as_json)
 
 
 @app.command()
 def pin(
     out: Annotated[Path, typer.Option(help="The file to write, for DSV41_MOE_PIN to name.")],
-    engine: EngineOption = EngineName.VLLM,
+    engine: EngineOption = None,
     tp: Annotated[int, typer.Option(help="Ranks to probe, on the CPU: 2, 4 or 8.")] = 2,
     as_json: JsonOption = False,
 ) -> None:
@@ -124,7 +105,7 @@ def pin(
         from dsv41_moe.adapter.cli.show import show_pin
         from dsv41_moe.adapter.preflight.pin import run_pin
 
-        result = run_pin(_driver(engine), out, tp, _progress)
+        result = run_pin(driver(engine), out, tp, _progress)
     _finish(result, show_pin, as_json)
 
 
@@ -135,7 +116,7 @@ def _engine_limit(text: str) -> Any:
 @app.command()
 def plan(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    engine: EngineOption = EngineName.VLLM,
+    engine: EngineOption = None,
     tp: TpOption = 1,
     ep: EpOption = False,
     max_tokens: Annotated[int | None, _engine_limit("The most tokens in a batch.")] = None,
@@ -152,15 +133,14 @@ def plan(
         from dsv41_moe.adapter.preflight.plan import run_plan
 
         batches = parsed("--graph-bs", graph_bs, notation.parse_sizes, notation.SIZES)
-        flags = {"max_tokens": max_tokens, "max_requests": max_requests, "graph_batches": batches}
-        deployment = _deployment(engine, model, tp, ep, spec_tokens, **flags)
-        result = run_plan(deployment, read_settings())
+        launch = Launch(tp, ep, spec_tokens, max_tokens, max_requests, batches)
+        result = run_plan(deployment(engine, model, launch), read_settings())
     _finish(result, show_plan, as_json)
 
 
 @app.command()
 def bench(
-    engine: EngineOption = EngineName.VLLM,
+    engine: EngineOption = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(help="v41-tp4, v41-tp8, v4-tp4 or oss120. Repeat for more; all by default."),
@@ -177,5 +157,5 @@ def bench(
         from dsv41_moe.adapter.bench.run import run_bench
         from dsv41_moe.adapter.cli.show import show_bench
 
-        result = run_bench(_driver(engine), shape or (), rows or (), settings, _progress)
+        result = run_bench(driver(engine), shape or (), rows or (), settings, _progress)
     _finish(result, show_bench, as_json)

@@ -17,7 +17,16 @@ if TYPE_CHECKING:
     from dsv41_moe.adapter.preflight.pin import PinResult
     from dsv41_moe.adapter.preflight.plan import PlanResult
 
-_HEADINGS = ("rows", "ours µs", "stock µs", "ratio", "of floor", "our error", "stock error")
+_HEADINGS = (
+    "rows",
+    "ours µs",
+    "bare µs",
+    "stock µs",
+    "ratio",
+    "of floor",
+    "our error",
+    "stock error",
+)
 
 
 def _console() -> Console:
@@ -85,6 +94,7 @@ def show_bench(result: "BenchResult") -> None:
             table.add_row(
                 str(point.rows),
                 f"{ours.us:.1f}",
+                f"{point.arms['bare'].us:.1f}",
                 f"{stock.us:.1f}",
                 f"{point.ratio:.2f}x",
                 f"{point.floor_share:.0%}",

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 import torch
 
+from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.engine import Engine
 from dsv41_moe.adapter.process import run_apart
 from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
@@ -35,6 +36,7 @@ def run_demo(
         raise Refusal(f"{SWITCH} turns the plugin off", "the plugin on, to show it", "unset it")
     gpu = settings.backend == "auto" and has_kernels(torch.device("cuda"))
     environment = engine.environment(gpu=gpu)
+    Inspection(engine.target, settings).verify()  # an engine's workers would only log a refusal
     if not gpu:
         why = "No Hopper GPU here" if settings.backend == "auto" else f"{SWITCH}_BACKEND is set"
         progress(f"{why}: using the slow reference backend on the CPU, not the tuned kernels")

@@ -84,7 +84,8 @@ class Inspection:
 
     def _allowed(self) -> str:
         variable = self.target.allow_list
-        if (typed := os.environ.get(variable)) is None:
+        typed = os.environ.get(variable)
+        if typed is None or (not typed and self.target.empty_list_allows_all):
             return f"{variable} is not set"
         if PLUGIN_NAME not in re.findall(r"[\w.]+", typed.lower().replace("-", "_")):
             raise Refusal(

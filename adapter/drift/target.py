@@ -1,7 +1,8 @@
 """An engine as its files describe it. Nothing here imports the engine."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import runpy
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,6 +21,13 @@ class Release(NamedTuple):
         return self.version + (f" (commit {self.commit})" if self.commit else "")
 
 
+def _release(folder: Path) -> Release:
+    """From the file of constants that an engine's build writes."""
+    constants = runpy.run_path(str(folder / "_version.py"))
+    commit = constants.get("__commit_id__")
+    return Release(constants["__version__"], commit and commit.removeprefix("g"))
+
+
 @dataclass(frozen=True)
 class Target:
     """What the checks need to know of an engine."""
@@ -30,8 +38,9 @@ class Target:
     """The variable that, if it is set, names the only plugins to load."""
     symbols: Mapping[str, Sequence[str]]
     """By module, the functions, classes and methods that we patch or rely on."""
-    release: Callable[[Path], Release]
-    """Reads the package's folder."""
+    hooks: str
+    """Names the function that gives the hooks, from the settings and what the checks found."""
+    empty_list_allows_all: bool = False
 
     def dotted_names(self) -> list[str]:
         return [f"{module}.{name}" for module, names in self.symbols.items() for name in names]
@@ -55,7 +64,7 @@ class Installed:
         self.target = target
         self._folder = target.folder()
         try:
-            self.release = target.release(self._folder)
+            self.release = _release(self._folder)
             self._sources = {module: self._read(module) for module in target.symbols}
         except (OSError, LookupError, SyntaxError) as error:
             raise self._unreadable(repr(error)) from None

@@ -3,22 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 
+from dsv41_moe.adapter.layer.obstacles import Obstacle
 from dsv41_moe.adapter.planning import Limits
 from dsv41_moe.adapter.settings import SWITCH, WAY_BACK, Settings
 from dsv41_moe.kernels.moe import Activation, Refusal, has_kernels
 from dsv41_moe.kernels.plans import Geometry, Precision
-
-
-class Obstacle(NamedTuple):
-    """Why a layer cannot be ours, in the three parts of a refusal."""
-
-    found: str
-    required: str
-    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,6 +32,8 @@ class LayerSpec:
     device: torch.device
     limits: Limits
     captures_graphs: bool
+    from_checkpoint: bool = True
+    """False if a loader will leave this shard's scales as they are."""
 
     def geometry(self, precision: Precision) -> Geometry:
         return Geometry(self.experts, self.hidden, self.intermediate, self.top_k, precision)

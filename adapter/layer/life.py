@@ -7,7 +7,8 @@ from importlib.metadata import version
 import torch
 
 from dsv41_moe.adapter.drift.build import kernels_fingerprint
-from dsv41_moe.adapter.layer.claim import LayerSpec, Obstacle, claim, naming, refusal
+from dsv41_moe.adapter.layer.claim import LayerSpec, claim, naming, refusal
+from dsv41_moe.adapter.layer.obstacles import RELOADING, UNCONVERTED, Obstacle
 from dsv41_moe.adapter.layer.runtime import Prepared, Runtime
 from dsv41_moe.adapter.settings import SWITCH
 from dsv41_moe.adapter.status import LayerReport, ModelReport
@@ -47,8 +48,9 @@ class Layer:
 
     def mark_unloaded(self, w13_scale: torch.Tensor, w2_scale: torch.Tensor) -> None:
         """Plant bytes for the loader to overwrite: engines do not notice weights left unfilled."""
-        for marks in self._first_scales(w13_scale, w2_scale).values():
-            marks.fill_(NAN_SCALE)
+        if self.spec.from_checkpoint:
+            for marks in self._first_scales(w13_scale, w2_scale).values():
+                marks.fill_(NAN_SCALE)
 
     def convert(
         self,
@@ -125,12 +127,19 @@ class Layer:
             ours = (packed.gate_up.codes, packed.down.codes)
             if all(a.data_ptr() == b.data_ptr() for a, b in zip(held, ours, strict=False)):
                 return self._converted
-        obstacle = Obstacle(
-            "its weights reached our kernels unconverted",
-            "weights that went through the engine's post-load step, and were not replaced since",
-            "load the model with one of the engine's own load formats",
-        )
-        raise refusal(self.spec.name, obstacle)
+        raise refusal(self.spec.name, UNCONVERTED)
+
+    def run(
+        self,
+        tokens: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        out: torch.Tensor | None = None,
+        held: Sequence[torch.Tensor] = (),
+    ) -> torch.Tensor:
+        """Ids count the experts of all ranks."""
+        experts, workspace, schedule, expert_map, *_ = self.converted(*held)
+        return experts(tokens, topk_ids, topk_weights, expert_map, out, workspace, plan=schedule)
 
     def report(self) -> LayerReport:
         experts = self.converted().experts
@@ -144,13 +153,6 @@ class Layer:
             return repr((spec.geometry("bf16"), spec.activation, settings.precision))
         experts = self._converted.experts
         return repr((self._converted.key, spec.activation, experts.backend))
-
-
-RELOADING = Obstacle(
-    "its weights are being loaded a second time",
-    "weights that stay as they were converted at start-up",
-    "restart the server on the new weights",
-)
 
 
 def audit(model: str, layers: Sequence[Layer], layers_total: int) -> ModelReport:

@@ -20,6 +20,7 @@ class Prepared(NamedTuple):
     experts: Experts
     workspace: Workspace
     schedule: Schedule
+    expert_map: torch.Tensor | None
     key: LayerKey
     plan: LayerPlan
 
@@ -49,7 +50,7 @@ class Runtime:
             plan = self.plan(spec, experts.precision, self._tuned_plans(table, run))
         schedule = plan.schedule()
         experts.warm(schedule.chunk, workspace, expert_map, schedule.plans)
-        return Prepared(experts, workspace, schedule, key, plan)
+        return Prepared(experts, workspace, schedule, expert_map, key, plan)
 
     def _tuned_plans(
         self, key: tables.TableKey, run: Callable[[], list[Override]]

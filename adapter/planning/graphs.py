@@ -24,6 +24,8 @@ class Limits:
     """Of the graphs that take any batch that they can hold."""
     graph_remedy: str = ""
     """How to have the engine capture every decode batch."""
+    prefill_rows: tuple[int, ...] = ()
+    """Of the graphs that take no decode batch."""
 
     def batches(self, decode: Decode) -> range:
         return range(1, min(decode.max_batch, self.max_tokens // decode.width) + 1)
@@ -44,7 +46,9 @@ def cover(limits: Limits, graph_bs: Collection[int] = ()) -> Coverage:
         possible = limits.batches(decode)
         batches = [b for b in graph_bs if b in possible] if graph_bs else decode.graph_batches
         chosen.update(decode.width * batch for batch in batches)
-    return Coverage(chosen | (set(limits.graph_rows) - captured), captured - chosen)
+    return Coverage(
+        chosen | ({*limits.graph_rows, *limits.prefill_rows} - captured), captured - chosen
+    )
 
 
 def ungraphed_batches(limits: Limits) -> list[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dsv41_moe.adapter.files import read_json
+from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch
 from dsv41_moe.kernels.plans import GROUP
 from dsv41_moe.kernels.refusal import Refusal
 
@@ -32,9 +33,16 @@ class ExpertLayers:
     trained_with_fp8: bool
     pads_shards: bool
 
-    def shards(self, ranks: int, expert_parallel: bool) -> list["ExpertLayers"]:
+    def shards(self, launch: Launch, engine: Defaults) -> list["ExpertLayers"]:
         """The layer as a rank has it. There are two kinds if whole experts do not divide evenly."""
-        if expert_parallel:
+        ranks = launch.ranks
+        if launch.expert_parallel:
+            if self.experts % ranks and not engine.uneven_experts:
+                raise Refusal(
+                    f"{ranks} ranks get {self.experts / ranks:g} of {self.experts} experts each",
+                    f"a whole number, in {engine.title}",
+                    "choose another --tp",
+                )
             counts = sorted({self.experts // ranks, -(-self.experts // ranks)}, reverse=True)
             return [replace(self, experts=count) for count in counts]
         if self.intermediate % (ranks if self.pads_shards else ranks * GROUP):
@@ -49,6 +57,7 @@ class ExpertLayers:
 
 @dataclass(frozen=True)
 class Model:
+    format: Format
     target: ExpertLayers
     draft: ExpertLayers | None
     """DSpark's, if the checkpoint has one."""
@@ -106,21 +115,27 @@ class _Config:
         return value
 
 
-def _is_taken(config: _Config, deepseek: bool) -> bool:
+def _format(config: _Config) -> Format | None:
     quantization = config.section("quantization_config")
-    method = quantization.get("quant_method")
-    if deepseek and method in ("fp8", "deepseek_v4_fp8"):
+    method, model_type = quantization.get("quant_method"), config.text("model_type")
+    if model_type.startswith("deepseek_v4") and method in ("fp8", "deepseek_v4_fp8"):
         dtype = config.text("expert_dtype") or quantization.get("expert_dtype", "fp4")
-        return dtype == "fp4" and str(quantization.get("moe_quant_algo")).upper() != "NVFP4"
+        nvfp4 = str(quantization.get("moe_quant_algo")).upper() == "NVFP4"
+        return "deepseek" if dtype == "fp4" and not nvfp4 else None
+    if method in ("mxfp4", "gpt_oss_mxfp4"):
+        return "gpt-oss" if model_type == "gpt_oss" else "mxfp4"
+    if method != "fp8":
+        return None
+    if quantization.get("routed_experts_quant_method") == "mxfp4":
+        return "routed_experts_quant_method"
     stored_as = quantization.get("store_dtype", quantization.get("expert_dtype"))
-    return method in ("mxfp4", "gpt_oss_mxfp4") or (method, stored_as) == ("fp8", "mxfp4")
+    return "store_dtype" if stored_as == "mxfp4" else None
 
 
-def read_model(model: str) -> Model:
+def read_model(model: str, engine: Defaults) -> Model:
     """A refusal if the plugin would not take the model's experts."""
     config = _Config(_locate(model))
-    deepseek = config.text("model_type").startswith("deepseek_v4")
-    if not _is_taken(config, deepseek):
+    if (kind := _format(config)) is None:
         method = config.section("quantization_config").get("quant_method")
         found = "is not quantised" if method is None else f"is quantised with {method!r:.60}"
         raise Refusal(
@@ -129,6 +144,12 @@ def read_model(model: str) -> Model:
             "choose one. A server leaves experts that are not MXFP4 to the engine, "
             "and refuses MXFP4 in any other format",
         )
+    if kind not in engine.formats:
+        raise Refusal(
+            f"{model} marks its experts by {kind}, which {engine.title} does not serve",
+            "a DeepSeek V4 or gpt-oss checkpoint",
+            "choose one, or another --engine",
+        )
     if (activation := config.text("hidden_act")) not in ("", "silu"):
         raise Refusal(
             f"the activation of {model} is {activation!r:.60}",
@@ -136,10 +157,11 @@ def read_model(model: str) -> Model:
             "serve it on the engine's own kernels",
         )
     sizes = {name: config.size(*keys) for name, keys in _SIZES.items()}
-    gpt_oss = config.text("model_type") == "gpt_oss"
-    target = ExpertLayers(**sizes, trained_with_fp8=deepseek, pads_shards=gpt_oss)
+    target = ExpertLayers(
+        **sizes, trained_with_fp8=kind == "deepseek", pads_shards=kind == "gpt-oss"
+    )
     if not config.size("dspark_block_size", "dspark_n_routed_experts", default=0):
-        return Model(target, None)
+        return Model(kind, target, None)
     experts = config.size("dspark_n_routed_experts", default=target.experts)
     top_k = config.size("dspark_num_experts_per_tok", default=target.top_k)
-    return Model(target, replace(target, experts=experts, top_k=top_k))
+    return Model(kind, target, replace(target, experts=experts, top_k=top_k))

@@ -1,12 +1,12 @@
 """What a server would prepare for a model. It needs no engine, GPU or torch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
 
-from dsv41_moe.adapter.planning import LayerPlan, Limits, plan_layer
+from dsv41_moe.adapter.planning import LayerPlan, plan_layer
+from dsv41_moe.adapter.planning.launch import Defaults, Launch
 from dsv41_moe.adapter.preflight.model import ExpertLayers, read_model
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.kernels.plans import Geometry
@@ -17,11 +17,8 @@ Role = Literal["target", "draft"]
 @dataclass(frozen=True)
 class Deployment:
     model: str
-    ranks: int
-    expert_parallel: bool
-    spec_tokens: int
-    limits: Callable[[int, int], Limits]
-    """The engine's, given a request's rows in the target, and in the draft or 0 for the target."""
+    engine: Defaults
+    launch: Launch
 
 
 class Planned(LayerPlan, frozen=True):
@@ -36,15 +33,16 @@ class PlanResult(msgspec.Struct, frozen=True):
 
 
 def run_plan(deployment: Deployment, settings: Settings) -> PlanResult:
-    model, spec_tokens = read_model(deployment.model), deployment.spec_tokens
-    parts: list[tuple[Role, ExpertLayers, int]] = [("target", model.target, 0)]
-    if spec_tokens and model.draft:
-        parts.append(("draft", model.draft, spec_tokens))
+    engine, launch = deployment.engine, deployment.launch
+    model = read_model(deployment.model, engine)
+    parts: list[tuple[Role, ExpertLayers]] = [("target", model.target)]
+    if launch.spec_tokens and model.draft:
+        parts.append(("draft", model.draft))
     geometries = []
-    for role, layers, block in parts:
-        limits = deployment.limits(spec_tokens + 1, block)
+    for role, layers in parts:
+        limits = engine.limits(launch, model.format, role == "draft")
         precision = settings.first_precision(layers.trained_with_fp8)
-        for own in layers.shards(deployment.ranks, deployment.expert_parallel):
+        for own in layers.shards(launch, engine):
             geometry = Geometry(own.experts, own.hidden, own.intermediate, own.top_k, precision)
             plan = plan_layer(geometry, layers.experts, limits, settings)
             geometries.append(Planned(**msgspec.structs.asdict(plan), role=role))

@@ -1,6 +1,7 @@
 """The expert layers of one model on one rank."""
 
 from collections import Counter
+from logging import Logger
 
 import msgspec
 
@@ -44,3 +45,14 @@ class ModelReport(msgspec.Struct, frozen=True):
             f"scratch {-(-self.scratch_bytes >> 20)} MiB; "
             f"{converting:.2f} s to convert, {warming:.2f} s to warm up"
         )
+
+    def log(self, logger: Logger, checked: str) -> None:
+        """The start-up log of a model with layers of ours. `checked` is what the checks found."""
+        if not self.converted:
+            return
+        logger.info("dsv41-moe: %s", checked)
+        logger.info("%s", self.summary())
+        for plan in self.plans:
+            logger.info("dsv41-moe: %s, plans %s", plan.summary(), plan.table())
+        for warning in dict.fromkeys(text for plan in self.plans for text in plan.warnings()):
+            logger.warning("dsv41-moe: %s", warning)

@@ -1,8 +1,7 @@
 """The limits that `vllm serve` takes on a Hopper GPU, for planning where vLLM is not installed."""
 
-from collections.abc import Sequence
-
 from dsv41_moe.adapter.planning import Decode, Limits
+from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch
 
 _MAX_TOKENS, _MAX_REQUESTS, _GRAPH_ROWS = 8192, 1024, 512
 
@@ -18,28 +17,19 @@ def _grid(top: int) -> set[int]:
     return {size for size in (1, 2, 4, *range(8, 256, 8), *range(256, top + 1, 16)) if size <= top}
 
 
-def default_limits(
-    width: int,
-    block: int = 0,
-    *,
-    max_tokens: int | None = None,
-    max_requests: int | None = None,
-    graph_batches: Sequence[int] = (),
-) -> Limits:
-    """For a target that verifies `width` rows a request, or for its draft of `block` rows.
-
-    Given `graph_batches`, the engine captures those decode batches and nothing else.
-    """
-    max_tokens = max_tokens or _MAX_TOKENS
-    max_requests = min(max_requests or _MAX_REQUESTS, max_tokens)
+def _limits(launch: Launch, _: Format, draft: bool) -> Limits:
+    """The target verifies `width` rows for a request, and its draft proposes a `block`."""
+    width, block = launch.spec_tokens + 1, launch.spec_tokens if draft else 0
+    max_tokens = launch.max_tokens or _MAX_TOKENS
+    max_requests = min(launch.max_requests or _MAX_REQUESTS, max_tokens)
     top = min(2 * max_requests * width, _GRAPH_ROWS, max_tokens)
     most = min(max_requests, _GRAPH_ROWS) if width > 1 else max_requests
     uniform = {width * batch for batch in (*(_grid(most) if width > 1 else ()), most)}
     rows = _grid(top) | {size for size in (*uniform, max_tokens) if size <= top}
     top = max(rows)
     batches = {min(-(-size // width), max_requests) for size in rows if size + -size % width <= top}
-    if graph_batches:
-        rows, batches, top = set(), set(graph_batches), max_tokens
+    if launch.graph_batches:
+        rows, batches, top = set(), set(launch.graph_batches), max_tokens
     # A batch size past what the graphs can hold is captured at the most that they can.
     reach = min(max_requests, max_tokens // width)
     ceiling = min(reach, top // (block or width))
@@ -48,3 +38,6 @@ def default_limits(
     return Limits(
         max_tokens, (decode,), () if block else tuple(sorted(rows)), graph_remedy(max_requests)
     )
+
+
+DEFAULTS = Defaults("vLLM", ("deepseek", "gpt-oss", "mxfp4", "store_dtype"), True, _limits)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from dsv41_moe.adapter.engine import Generation, LayerShape, LoadedLayer, Rank, Weights
+from dsv41_moe.adapter.engine import ON_A_CPU, Generation, LayerShape, LoadedLayer, Rank, Weights
 from dsv41_moe.adapter.settings import SWITCH, Settings
 from dsv41_moe.adapter.status import ModelReport
 from dsv41_moe.adapter.vllm.target import VLLM
@@ -20,13 +20,7 @@ _EVERYWHERE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # greedy decoding need not wait for it to compile
 }
-_ON_A_CPU = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "CUDA_VISIBLE_DEVICES": "",
-    "TRITON_INTERPRET": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    f"{SWITCH}_BACKEND": "reference",
-}
+_ON_A_CPU = ON_A_CPU | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def engine_arguments(tokens: int) -> dict[str, Any]:

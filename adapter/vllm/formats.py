@@ -1,12 +1,8 @@
 """Which of vLLM's objects hold MXFP4 experts. It goes by names, so it works on any release."""
 
-from functools import cache
 from typing import Any
 
-
-def has_class(thing: object, fragment: str) -> bool:
-    """Whether the name of one of its classes has this lower-case fragment."""
-    return any(fragment in cls.__name__.lower() for cls in type(thing).__mro__)
+from dsv41_moe.adapter.drift.classes import has_class
 
 
 def is_mxfp4(method: Any) -> bool:
@@ -26,13 +22,6 @@ def is_mxfp4(method: Any) -> bool:
 def is_mega_moe(module: Any) -> bool:
     """DeepGEMM's megakernel holds experts in a module of its own, with no quantisation method."""
     return getattr(getattr(module, "weight_format", None), "name", None) == "mxfp4"
-
-
-@cache
-def in_expert_layer(kind: type) -> bool:
-    """Whether modules of this class come into being with an expert layer, or ahead of one."""
-    names = (f"{cls.__module__}.{cls.__name__}".lower() for cls in kind.__mro__)
-    return any(name.startswith("vllm.") and "moe" in name for name in names)
 
 
 def holds_mxfp4(module: Any) -> bool:

@@ -7,7 +7,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.logger import init_logger
 
 from dsv41_moe.adapter.drift.patch import Function, Hooks
-from dsv41_moe.adapter.layer import RELOADING, Runtime, cache_key, refusal
+from dsv41_moe.adapter.layer import Runtime, cache_key, obstacles, refusal
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.vllm import audit, method
 
@@ -44,17 +44,12 @@ def _after_loading(checked: str, stock: Function, model: Any, *args: Any, **kwar
     stock(model, *args, **kwargs)
     report = audit.report(model)
     if report.converted and get_tensor_model_parallel_rank() == 0:
-        logger.info_once("dsv41-moe: %s", checked)
-        logger.info("%s", report.summary())
-        for plan in report.plans:
-            logger.info("dsv41-moe: %s, plans %s", plan.summary(), plan.table())
-            for warning in plan.warnings():
-                logger.warning_once("dsv41-moe: %s", warning)
+        report.log(logger, checked)
 
 
 def _before_reloading(stock: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
     for layer in audit.our_layers(model):
-        raise refusal(layer.spec.name, RELOADING)
+        raise refusal(layer.spec.name, obstacles.RELOADING)
     return stock(model, *args, **kwargs)
 
 

@@ -12,11 +12,8 @@ from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_co
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization import mxfp4
 
-from dsv41_moe.adapter.layer import Layer, Obstacle, Runtime, refusal
+from dsv41_moe.adapter.layer import Layer, Obstacle, Runtime, hand_over, on_every_rank, refusal
 from dsv41_moe.adapter.vllm import formats, translate
-
-_PARAMETERS = {"codes": "weight", "residuals": "weight_scale"}
-"""The packed tensors that take the place of a parameter of another name."""
 
 
 class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
@@ -66,7 +63,7 @@ class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
         expert_map: torch.Tensor | None,
         **_: Any,
     ) -> None:
-        experts, workspace, schedule, _key, _plan = self._layer.converted(w1, w2)
+        experts, workspace, schedule, *_rest = self._layer.converted(w1, w2)
         experts(hidden_states, topk_ids, topk_weights, expert_map, output, workspace, plan=schedule)
 
 
@@ -97,13 +94,7 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
             layer.expert_map,
             self._on_every_rank,
         )
-        for key, tensor in packed.items():
-            projection, part = key.split("_")
-            name = f"{projection}_{_PARAMETERS.get(part, part)}"
-            if hasattr(layer, name):
-                getattr(layer, name).data = tensor
-            else:
-                layer.register_parameter(name, torch.nn.Parameter(tensor, requires_grad=False))
+        hand_over(layer, packed, {"codes": "weight", "residuals": "weight_scale"})
         self.moe_quant_config = config = self.get_fused_moe_quant_config(layer)
         self.moe_kernel = modular_kernel.FusedMoEKernel(
             maybe_make_prepare_finalize(self.moe, config, allow_new_interface=True),
@@ -111,12 +102,8 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
         )
 
     def _on_every_rank(self, condition: bool) -> bool:
-        if self.moe.tp_size * self.moe.ep_size == 1:
-            return condition
-        votes = torch.tensor([int(condition)], device="cpu")
-        group = get_tp_group().cpu_group
-        torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN, group)
-        return bool(votes)
+        alone = self.moe.tp_size * self.moe.ep_size == 1
+        return condition if alone else on_every_rank(get_tp_group(), condition)
 
     def apply(self, *args: Any, **kwargs: Any) -> Any:
         self.claimed.converted()  # a refusal, ahead of vLLM's bare assertion

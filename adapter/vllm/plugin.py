@@ -16,14 +16,14 @@ def register() -> None:
     from _dsv41_moe_boot import is_off
 
     if not is_off():
-        watch().from_entry_point()
+        watch().patch()
 
 
 @cache
 def watch() -> "Startup":
     """Check vLLM and patch it no later than when it builds an expert layer."""
     from dsv41_moe.adapter.drift.startup import Startup
-    from dsv41_moe.adapter.vllm import formats
-    from dsv41_moe.adapter.vllm.patch import make_patch
+    from dsv41_moe.adapter.vllm.formats import holds_mxfp4
+    from dsv41_moe.adapter.vllm.target import VLLM
 
-    return Startup(make_patch, formats.in_expert_layer, formats.holds_mxfp4)
+    return Startup(VLLM, holds_mxfp4)

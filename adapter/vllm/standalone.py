@@ -1,7 +1,7 @@
 """vLLM's real expert layer with no model around it: its own factory, quantisation and loader."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -16,10 +16,11 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from dsv41_moe.adapter.drift.patch import patched
 from dsv41_moe.adapter.engine import LayerShape, LoadedLayer, Rank, Routed, Weights
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.vllm import loaders
-from dsv41_moe.adapter.vllm.patch import make_patch
+from dsv41_moe.adapter.vllm.target import VLLM
 
 
 @contextmanager
@@ -88,11 +89,7 @@ def build(name: str, shape: LayerShape, **arguments: Any) -> Any:
 def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None) -> LoadedLayer:
     """A layer that is ready to call: ours under `settings`, or the stock one if None."""
     built = len(get_current_vllm_config().compilation_config.static_forward_context)
-    with ExitStack() as stack:
-        if settings is not None:
-            patch = make_patch(settings)
-            patch.apply()
-            stack.callback(patch.undo)
+    with patched(VLLM, settings):
         runner = build(f"layers.{built}.experts", shape)
     loaders.load(runner, shape, weights)
     layer = runner.routed_experts
@@ -110,6 +107,5 @@ def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None)
         return output
 
     kernels = type(method.moe_kernel.fused_experts).__name__
-    precision = "" if settings is None else method.claimed.report().precision
     size = sum(part.nbytes for part in layer.parameters())
-    return LoadedLayer(kernels, precision, bind, whole, size)
+    return LoadedLayer(kernels, bind, whole, size, getattr(method, "claimed", None))

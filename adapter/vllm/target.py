@@ -1,9 +1,6 @@
 """The parts of vLLM that a pin covers."""
 
-import runpy
-from pathlib import Path
-
-from dsv41_moe.adapter.drift.target import Release, Target
+from dsv41_moe.adapter.drift.target import Target
 
 _MOE = "vllm.model_executor.layers.fused_moe"
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
@@ -88,11 +85,4 @@ _SYMBOLS = {
 }
 
 
-def _release(folder: Path) -> Release:
-    """From the file of constants that vLLM's build writes."""
-    constants = runpy.run_path(str(folder / "_version.py"))
-    commit = constants.get("__commit_id__")
-    return Release(constants["__version__"], commit and commit.removeprefix("g"))
-
-
-VLLM = Target("vllm", "vLLM", "VLLM_PLUGINS", _SYMBOLS, _release)
+VLLM = Target("vllm", "vLLM", "VLLM_PLUGINS", _SYMBOLS, "dsv41_moe.adapter.vllm.hooks:hooks")

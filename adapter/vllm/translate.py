@@ -7,8 +7,8 @@ import torch
 from vllm.config import CUDAGraphMode, get_current_vllm_config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
 
-from dsv41_moe.adapter.layer import LayerSpec, Obstacle, refusal
-from dsv41_moe.adapter.vllm.formats import has_class
+from dsv41_moe.adapter.drift.classes import has_class
+from dsv41_moe.adapter.layer import LayerSpec, Obstacle, obstacles, refusal
 from dsv41_moe.adapter.vllm.limits import current_limits
 from dsv41_moe.kernels.moe import Activation
 from dsv41_moe.kernels.plans import GROUP
@@ -19,19 +19,14 @@ _TAKEN = {"GptOssMxfp4MoEMethod", "Mxfp4MoEMethod", "MarlinMxfp4MoEMethod"}
 
 
 def foreign_format(holder: Any) -> Obstacle:
-    """The obstacle of MXFP4 experts that a method or module of another kind would run."""
-    return Obstacle(
-        f"vLLM would run its MXFP4 experts through {type(holder).__name__}",
-        "a DeepSeek V4, gpt-oss or plain mxfp4 checkpoint, on vLLM's ordinary expert layer",
-        "serve such a checkpoint with no --quantization or --moe-backend flag",
-    )
+    return obstacles.foreign_format("vLLM", holder, "--moe-backend")
 
 
 def _modes(layer: Any, config: Any) -> Iterator[Obstacle]:
     moe = layer.moe_config
     parallel, offload = moe.moe_parallel_config, config.offload_config
     offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-    for active, mode, remedy in (
+    return obstacles.modes(
         (moe.moe_backend != "auto", f"--moe-backend {moe.moe_backend}", "drop that flag"),
         (config.kernel_config.monokernel, "latency-specialised decode", "drop --monokernel"),
         (moe.is_lora_enabled, "LoRA on experts", "leave them out of --lora-target-modules"),
@@ -43,9 +38,7 @@ def _modes(layer: Any, config: Any) -> Iterator[Obstacle]:
         (offloads, "weight offloading", "turn it off"),
         (has_class(layer, "substituted"), "expert substitution", ""),
         (layer.apply_router_weight_on_input, "routing weights applied to the input", ""),
-    ):
-        if active:
-            yield Obstacle(f"it is set up with {mode}", "a mode that our kernels serve", remedy)
+    )
 
 
 def _obstacles(layer: Any, method: Any, config: Any) -> Iterator[Obstacle]:
@@ -55,17 +48,11 @@ def _obstacles(layer: Any, method: Any, config: Any) -> Iterator[Obstacle]:
     yield from _modes(layer, config)
     gpt_oss = isinstance(method, GptOssMxfp4MoEMethod)
     if moe.activation.value != ("swigluoai" if gpt_oss else "silu"):
-        yield Obstacle(f"its activation is {moe.activation.value}", "SwiGLU, or gpt-oss's own")
+        yield obstacles.activation(moe.activation.value)
     if moe.swiglu_alpha not in (None, 1) or moe.swiglu_beta not in (None, 0):
-        yield Obstacle("its SwiGLU has an alpha or beta of its own", "SwiGLU with a limit at most")
-    # Only gpt-oss's loader splits by whole groups, and leaves zeros at the end of the last shard.
-    if moe.intermediate_size_per_partition % GROUP and not gpt_oss:
-        yield Obstacle(
-            f"{moe.tp_size} ranks get {moe.intermediate_size_per_partition} of its "
-            f"{moe.intermediate_size} intermediate columns each",
-            f"a multiple of {GROUP} on each rank",
-            "choose another --tensor-parallel-size",
-        )
+        yield obstacles.OWN_SWIGLU
+    if not gpt_oss:
+        yield from obstacles.split_groups(moe.intermediate_size_per_partition, moe.tp_size)
 
 
 def describe(layer: Any, method: Any) -> LayerSpec:

@@ -1,17 +1,21 @@
-"""vLLM's pinned releases, and copies of its source to edit."""
+"""The engines' pinned releases, and copies of their source to edit."""
 
-import os
-import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from dsv41_moe import adapter
 from dsv41_moe.adapter.drift.pin import built_in_pins
 from dsv41_moe.adapter.drift.target import Installed
+from dsv41_moe.adapter.sglang.target import SGLANG
 from dsv41_moe.adapter.vllm.target import VLLM
 
+ADAPTER = Path(adapter.__file__).parent
+VLLM_PIN = ADAPTER / "drift/pins/vllm-0.36.0.json"
 RELEASES = [pin.version for pin in built_in_pins(VLLM)]
+SGLANG_RELEASES = [pin.version for pin in built_in_pins(SGLANG)]
 EXPERTS = "model_executor/layers/fused_moe/routed_experts.py"
 LOAD_W13 = "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts._load_w13"
 
@@ -24,6 +28,12 @@ SWAPPED = (
 RENAMED = (EXPERTS, "_get_quant_method", "_choose_quant_method")
 HARMLESS = (EXPERTS, "        quant_method = None\n", "        quant_method = unused = None\n")
 NIGHTLY = ("_version.py", "'0.36.0'", "'0.36.1rc1.dev7+gabcdef012'")
+SGLANG_SWAPPED = (
+    "srt/layers/moe/fused_moe_triton/layer.py",
+    '(not switch_w13 and shard_id == "w3")',
+    '(not switch_w13 and shard_id == "w1")',
+)
+SGLANG_LOAD_W13 = "sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE._load_w13"
 
 
 def set_apart(package, version):
@@ -34,20 +44,48 @@ def set_apart(package, version):
     return folder
 
 
-def release_folder(version):
-    """The folder that holds this release of vLLM."""
-    if Installed(VLLM).release.version == version:
-        return VLLM.folder().parent
-    return set_apart("vllm", version)
+def release_folder(version, target=VLLM):
+    """The folder that holds this release of an engine."""
+    if Installed(target).release.version == version:
+        return target.folder().parent
+    return set_apart(target.package, version)
 
 
-def edited_vllm(folder, *edits):
-    """Copy the vLLM that an import would find. Files that are not edited are links."""
-    shutil.copytree(VLLM.folder(), folder / "vllm", copy_function=os.symlink)
+def _rewrite(copy, name, text):
+    """Write a file under a tree of links, with real folders on the way to it and no others."""
+    path = copy / name
+    for folder in [copy / parent for parent in reversed(Path(name).parents)]:
+        if folder.is_symlink():
+            original = folder.readlink()
+            folder.unlink()
+            folder.mkdir()
+            for entry in original.iterdir():
+                if entry.name != "__pycache__":
+                    (folder / entry.name).symlink_to(entry)
+    path.unlink()
+    path.write_text(text)
+
+
+def _linked(original, copy):
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.symlink_to(original)
+    return copy
+
+
+def edited(target, folder, *edits):
+    """Copy the engine that an import would find. What is not edited is linked."""
+    copy = _linked(target.folder(), folder / target.package)
     for name, old, new in edits:
-        path = folder / "vllm" / name
-        text = path.read_text()
+        text = (copy / name).read_text()
         assert old in text
-        path.unlink()
-        path.write_text(text.replace(old, new))
+        _rewrite(copy, name, text.replace(old, new))
+    return folder
+
+
+edited_vllm, edited_sglang = partial(edited, VLLM), partial(edited, SGLANG)
+
+
+def broken_plugin(folder, module):
+    """A copy of our adapter in which one module cannot be imported."""
+    _rewrite(_linked(ADAPTER, folder / "dsv41_moe/adapter"), module, "import a_library_that_is_gone")
     return folder

@@ -40,9 +40,8 @@ def test_the_floor_is_the_longer_of_reading_and_multiplying(rows, precision, mic
 
 
 @pytest.mark.gpu
-@pytest.mark.engine
-def test_both_arms_compute_the_layer_within_the_error_and_weight_bounds():
-    result = run_json("bench", "--rows=5", "--rows=700")
+def test_both_arms_compute_the_layer_within_the_error_and_weight_bounds(engine):
+    result = run_json("bench", f"--engine={engine.name}", "--rows=5", "--rows=700")
     assert result["ok"], result
     assert [shape["shape"] for shape in result["shapes"]] == list(workload.SHAPES)
     for shape in result["shapes"]:

@@ -34,9 +34,21 @@ def test_the_benchmark_never_times_the_reference_backend():
         assert "this machine has no Hopper GPU" in run_json("bench")["error"]
 
 
-def test_a_missing_engine_is_named():
-    with mock.patch("dsv41_moe.adapter.drift.target.find_spec", return_value=None):
-        assert "vLLM is not installed" in run_json("demo")["error"]
+@pytest.mark.parametrize(
+    ("flags", "installed", "title"),
+    [
+        ([], [], "vLLM"),
+        ([], ["sglang"], "SGLang"),
+        ([], ["sglang", "vllm"], "vLLM"),
+        (["--engine=SGLang"], ["vllm"], "SGLang"),
+    ],
+)
+def test_the_engine_is_the_named_or_the_installed_one(flags, installed, title):
+    with (
+        mock.patch("dsv41_moe.adapter.cli.engines.find_spec", installed.__contains__),
+        mock.patch("dsv41_moe.adapter.drift.target.find_spec", return_value=None),
+    ):
+        assert f"{title} is not installed" in run_json("demo", *flags)["error"]
 
 
 @pytest.mark.parametrize("arguments", [["serve"], ["demo", "--engine", "x"], ["bench", "--rows=x"]])
@@ -54,9 +66,10 @@ def test_a_failed_demo_shows_the_models_text_as_text_and_is_status_1():
 
 
 def test_the_benchmarks_table_has_time_ratio_floor_and_error():
-    point = Point(96, 10.0, 0.5, 1.5, {"ours": Arm(20.0, 0.046), "stock": Arm(30.0, 0.044)})
+    arms = {"ours": Arm(20.0, 0.046), "bare": Arm(19.5, 0.046), "stock": Arm(30.0, 0.044)}
+    point = Point(96, 10.0, 0.5, 1.5, arms)
     shape = ShapeResult("v41-tp4", "fp8", "Peer", 1.004, Ceilings(1, 1, 1), [point])
     timed = BenchResult(True, "H100", {"vllm": "0.36.0"}, 1.5, [shape])
     with mock.patch("dsv41_moe.adapter.bench.run.run_bench", return_value=timed):
         lines = [line.split() for line in run("bench").stdout.splitlines()]
-    assert ["96", "20.0", "30.0", "1.50x", "50%", "4.60%", "4.40%"] in lines
+    assert ["96", "20.0", "19.5", "30.0", "1.50x", "50%", "4.60%", "4.40%"] in lines

@@ -4,10 +4,7 @@ import pytest
 import torch
 
 from dsv41_moe.adapter.process import run_apart
-from dsv41_moe.adapter.vllm.driver import Vllm
 from tests.adapter.cli.command import run
-
-pytestmark = pytest.mark.engine
 
 
 @pytest.fixture(scope="module")
@@ -17,18 +14,22 @@ def tiny(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("tiny"))
 
 
-def test_the_demo_gives_transformers_tokens_and_names_its_backend(device, tiny):
-    result = run("demo", DSV41_MOE_BACKEND="reference" if device == "cpu" else "auto")
+def test_the_demo_gives_transformers_tokens_and_names_its_backend(engine, device, tiny):
+    result = run(
+        "demo",
+        f"--engine={engine.name}",
+        DSV41_MOE_BACKEND="reference" if device == "cpu" else "auto",
+    )
     print(result.stdout)
     assert result.exit_code == 0, result.output
-    assert f"vllm:         {tiny.expected_tokens}" in result.stdout
+    assert f"{engine.name + ':':<14}{tiny.expected_tokens}" in result.stdout
     assert "2 of 2 expert layers converted" in result.stdout
     assert f"backend {'reference' if device == 'cpu' else 'hopper'}" in result.stdout
     assert ("slow reference backend" in result.stderr) == (device == "cpu")
 
 
-def test_two_tensor_parallel_ranks_give_the_same_tokens(tiny):
-    engine, count = Vllm(), len(tiny.expected_tokens)
+def test_two_tensor_parallel_ranks_give_the_same_tokens(engine, tiny):
+    count = len(tiny.expected_tokens)
     generation = run_apart(
         engine.environment(gpu=False),
         engine.generate,
@@ -41,6 +42,7 @@ def test_two_tensor_parallel_ranks_give_the_same_tokens(tiny):
     assert [len(rank.converted) for rank in generation.ranks] == [2, 2]
 
 
+@pytest.mark.vllm
 def test_the_demos_tokens_depend_on_the_experts(tiny, tmp_path, monkeypatch):
     from dsv41_moe.adapter.demo import model
     from dsv41_moe.adapter.demo import tiny as module

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from dsv41_moe.adapter.process import ProcessFailed, run_apart
-from dsv41_moe.adapter.vllm.driver import Vllm
 from tests.adapter.cli.command import run_json
 
-pytestmark = [pytest.mark.gpu, pytest.mark.engine]
+pytestmark = pytest.mark.gpu
 
 TOKENS = 2000
 PROSE = " ".join(f"{topics['objects']} {topics['execmodel']}".split())
@@ -19,8 +18,8 @@ PROSE = " ".join(f"{topics['objects']} {topics['execmodel']}".split())
 MARGINS = {"bf16": 0.005, "fp8": 0.02}
 
 
-def test_the_trained_demo_continues_its_text():
-    result = run_json("demo", "--trained")
+def test_the_trained_demo_continues_its_text(engine):
+    result = run_json("demo", "--trained", f"--engine={engine.name}")
     print(result)
     assert result["ok"], result
     assert result["text"].startswith(" Wednesday, Thursday, Friday")
@@ -31,12 +30,12 @@ def perplexity(generation):
     return math.exp(-sum(generation.prompt_logprobs) / TOKENS)
 
 
-def test_perplexity_is_that_of_the_same_weights_dequantised():
+def test_perplexity_is_that_of_the_same_weights_dequantised(engine):
     from transformers import AutoTokenizer
 
     from dsv41_moe.adapter.demo import granite
 
-    engine, folder = Vllm(), granite.fetch()
+    folder = granite.fetch()
     prompt = AutoTokenizer.from_pretrained(folder).encode(PROSE)[: TOKENS + 1]
     assert len(prompt) == TOKENS + 1
 
@@ -52,9 +51,9 @@ def test_perplexity_is_that_of_the_same_weights_dequantised():
         wanted = float(torch.nn.functional.cross_entropy(logits[0], ids[0, 1:]).exp())
     print(f"dequantised, float32: {wanted:.4f}")
     try:
-        print(f"vLLM's own kernels: {perplexity(stock.result()):.4f}")
+        print(f"{engine.name}'s own kernels: {perplexity(stock.result()):.4f}")
     except ProcessFailed as error:  # reported for comparison, and not under test
-        print(f"vLLM's own kernels do not serve it: {error}")
+        print(f"{engine.name}'s own kernels do not serve it: {error}")
     for precision, future in ours.items():
         print(f"ours, {precision}: {perplexity(future.result()):.4f}")
     for precision, future in ours.items():

@@ -17,7 +17,7 @@ from dsv41_moe.adapter.vllm.target import VLLM
 from tests.adapter import sources
 from tests.adapter.cli.command import failures, run_json
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.vllm
 
 MOE = "vllm.model_executor.layers.fused_moe"
 

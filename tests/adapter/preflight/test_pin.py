@@ -8,7 +8,7 @@ from dsv41_moe.adapter.drift.pin import read_pin
 from tests.adapter import sources
 from tests.adapter.cli.command import failures, run_json
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.vllm
 
 
 def test_a_nightly_that_behaves_gets_a_pin_which_then_holds_it(tmp_path, monkeypatch):

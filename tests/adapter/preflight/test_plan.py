@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
+from tests.adapter import configs
 from tests.adapter.cli.command import failures, run, run_json
-from tests.adapter.vllm import configs
 
 V41 = configs.DEEPSEEK_V41 | {
     "text_config": configs.DEEPSEEK_V41["text_config"] | {"moe_intermediate_size": 2304}
@@ -105,18 +105,31 @@ def test_what_cannot_be_planned_is_refused_with_its_cause(model, config, flags, 
     assert found in run_json("plan", model(config), *flags.split())["error"]
 
 
+def test_sglang_has_limits_formats_and_shards_of_its_own(model):
+    def plan(config, *flags):
+        return run_json("plan", model(config), "--engine=sglang", *flags)
+
+    target, draft = plan(V41, "--tp=8", "--spec-tokens=5", "--max-requests=3")["geometries"]
+    assert (target["intermediate"], target["capacities"][:4]) == (288, [6, 12, 18, 128])
+    assert {5, 10, 15} <= set(draft["capacities"])
+    assert "3 ranks get 2.66667 of 8 experts" in plan(GPT_OSS, "--tp=3", "--ep")["error"]
+    assert "SGLang does not serve" in plan(GPT_OSS | {"model_type": "granitemoe"})["error"]
+    mixed = {"quant_method": "fp8", "routed_experts_quant_method": "mxfp4"}
+    assert plan(GPT_OSS | {"quantization_config": mixed})["geometries"][0]["precision"] == "bf16"
+
+
 def test_a_missing_config_is_named(tmp_path):
     assert f"{tmp_path}/config.json cannot be read" in run_json("plan", str(tmp_path))["error"]
 
 
 def test_planning_imports_neither_torch_nor_an_engine(model):
-    code = "import sys; sys.modules.update(torch=None, triton=None, vllm=None); "
+    code = "import sys; sys.modules.update(torch=None, triton=None, vllm=None, sglang=None); "
     code += "from dsv41_moe.adapter.cli.app import app; app()"
     output = subprocess.check_output([sys.executable, "-c", code, "plan", model(V41), "--json"])
     assert json.loads(output)["geometries"][0]["intermediate"] == 2304
 
 
-@pytest.mark.engine
+@pytest.mark.vllm
 def test_check_says_whether_a_model_would_be_taken(model):
     assert failures("check", model(V41), "--tp=8") == {}
     assert "5 ranks get" in failures("check", model(V41), "--tp=5")["model"]

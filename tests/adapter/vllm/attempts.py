@@ -12,10 +12,11 @@ from vllm.model_executor.model_loader import utils
 from vllm.model_executor.model_loader.reload import lifecycle
 from vllm.plugins import load_general_plugins
 
+from dsv41_moe.adapter.drift.patch import Patch
 from dsv41_moe.adapter.engine import LayerShape, Rank, Weights
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.vllm import audit, loaders, method, standalone
-from dsv41_moe.adapter.vllm.patch import make_patch
+from dsv41_moe.adapter.vllm.target import VLLM
 from dsv41_moe.kernels.refusal import Refusal
 from tests import oracle
 from tests.adapter.vllm.ways_in import no_unquantized_search
@@ -122,7 +123,7 @@ def switching(folder):
     """vLLM's hook, compile key and methods: as the plugin leaves them, patched, and unpatched."""
     stock_hook = RoutedExperts._get_quant_method
     load_general_plugins()
-    patch, states = make_patch(Settings(backend="reference")), {}
+    patch, states = Patch(VLLM, Settings(backend="reference")), {}
     with standalone.rank(Rank(folder), 8) as config:
         for step, act in (
             ("loaded", lambda: None),

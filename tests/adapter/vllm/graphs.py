@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 from vllm.v1.worker.gpu import cudagraph_utils
 
 from dsv41_moe.adapter.vllm.limits import current_limits
-from tests.adapter.vllm import configs
+from tests.adapter import configs
 
 
 def _config(folder, max_tokens, max_requests, spec_tokens, compilation):

@@ -1,20 +1,8 @@
-"""`vllm serve` in a process group of its own, on the loopback interface."""
-
-import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
+"""`vllm serve`, with dummy weights."""
 
 from dsv41_moe.adapter.vllm.driver import Vllm
+from tests.adapter.server import launch
 
-START_SECONDS = 1200
-ROOT = Path(__file__).parents[3]
 SMALL = (
     "--load-format=dummy",
     "--skip-tokenizer-init",
@@ -31,48 +19,17 @@ ON_A_CPU = (
 )
 
 
-class Server:
-    def __init__(self, process, port, log):
-        self.process, self.port, self.log = process, port, log
-
-    def request(self, path, body=None):
-        data = None if body is None else json.dumps(body).encode()
-        url = f"http://127.0.0.1:{self.port}{path}"
-        request = Request(url, data, {"Content-Type": "application/json"})
-        with build_opener(ProxyHandler({})).open(request, timeout=300) as response:
-            return json.loads(response.read() or "null")
-
-    def ask_worker(self, method):
-        (result,) = self.request("/collective_rpc", {"method": method})["results"]
-        return result
-
-    def started(self):
-        """Wait until it is healthy or has ended."""
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError):
-                self.request("/health")
-                return True
-            time.sleep(0.5)
-        return False
-
-
-@contextmanager
 def serve(folder, config, *flags, gpu, **variables):
-    (folder / "config.json").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", folder, *SMALL]
-    command += ["--host=127.0.0.1", f"--port={port}", *(ON_A_GPU if gpu else ON_A_CPU), *flags]
-    environment = os.environ | Vllm().environment(gpu=gpu) | variables
-    log = folder / "server.log"
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, stdout=output, stderr=output, env=environment, cwd=ROOT, process_group=0
-        )
-    try:
-        yield Server(process, port, log)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    command = [
+        "vllm.entrypoints.cli.main",
+        "serve",
+        folder,
+        *SMALL,
+        *(ON_A_GPU if gpu else ON_A_CPU),
+    ]
+    return launch(folder, config, [*command, *flags], Vllm().environment(gpu=gpu) | variables)
+
+
+def ask_worker(server, method):
+    (result,) = server.request("/collective_rpc", {"method": method})["results"]
+    return result

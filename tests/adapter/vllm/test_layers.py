@@ -7,7 +7,7 @@ import pytest
 from tests.adapter import sources
 from tests.adapter.apart import in_vllm
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.vllm
 
 # Wider than the kernels' own: each rank rounds its sum to bf16, and the all-reduce rounds again.
 BOUNDS = {"fp8": 0.06, "bf16": 0.005}

@@ -4,13 +4,14 @@ import pytest
 
 from dsv41_moe.adapter.notation import parse_sizes
 from dsv41_moe.adapter.planning import cover, plan_layer, ungraphed_batches
+from dsv41_moe.adapter.planning.launch import Launch
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.vllm.defaults import default_limits
+from dsv41_moe.adapter.vllm.defaults import DEFAULTS as VLLM
 from dsv41_moe.kernels.plans import Geometry
 from tests.adapter import sources
 from tests.adapter.apart import in_vllm
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.vllm
 
 OURS = parse_sizes("1-8,10,12,14,16")
 # Tokens, requests, speculative tokens, and the compilation flags.
@@ -81,6 +82,5 @@ def test_batches_with_no_graph_are_named_with_a_flag_that_mends_them(
 def test_the_plan_command_assumes_what_the_engine_would_choose(engine, case):
     max_tokens, max_requests, spec_tokens, _ = CASES[case]
     for role, (limits, _) in engine[case].items():
-        block = spec_tokens if role == "draft" else 0
-        flags = {"max_tokens": max_tokens, "max_requests": max_requests}
-        assert default_limits(spec_tokens + 1, block, **flags) == limits
+        launch = Launch(spec_tokens=spec_tokens, max_tokens=max_tokens, max_requests=max_requests)
+        assert VLLM.limits(launch, "deepseek", role == "draft") == limits

@@ -7,7 +7,7 @@ import pytest
 from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from tests.adapter.apart import in_vllm
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.vllm
 
 REASONS = {
     "backend": "--moe-backend marlin",

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests import oracle
-from tests.adapter.vllm import configs
-from tests.adapter.vllm.server import serve
+from tests.adapter import configs, tapes
+from tests.adapter.vllm.server import ask_worker, serve
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.vllm
 
 NEW_TOKENS = 12
 PROMPTS = [
@@ -59,12 +58,12 @@ def test_completions_run_every_expert_layer_on_our_backend_with_no_late_compile(
     flags += ("--jit-monitor-mode=error",)
     with serve(tmp_path, model.config, *flags, gpu=gpu, VLLM_SERVER_DEV_MODE="1") as server:
         assert server.started(), server.log.read_text()[-6000:]
-        server.ask_worker("clear_tapes")
+        ask_worker(server, "clear_tapes")
         body = {"prompt": PROMPTS, "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
         answer = server.request("/v1/completions", body)
-        layers = server.ask_worker("read_tapes")
+        layers = ask_worker(server, "read_tapes")
         odd = [server.request("/v1/completions", body | odd_request(n)) for n in ODD_LENGTHS[gpu]]
-        late = server.ask_worker("late_work")
+        late = ask_worker(server, "late_work")
     log = server.log.read_text()
     summaries = re.findall(r"dsv41-moe: .* expert layers converted.*", log)
     print(*re.findall(r"dsv41-moe: .*", log), *layers, late, sep="\n")
@@ -78,17 +77,7 @@ def test_completions_run_every_expert_layer_on_our_backend_with_no_late_compile(
     backend = "hopper" if gpu else "reference"
     assert answer["usage"]["completion_tokens"] == NEW_TOKENS * len(PROMPTS)
     assert [layer["experts"] for layer in layers] == model.experts
-    assert len({layer["scratch"] for layer in layers}) == 1
-    for layer in layers:
-        assert (layer["backend"], layer["precision"], layer["fault"]) == (
-            backend,
-            model.precision,
-            0,
-        )
-        assert layer["routes"] > 0
-        assert (layer["replays"] > 0) == gpu
-        assert layer["from_float64"] < oracle.ERROR_BOUND[model.precision]
-        assert layer["from_reference"] < oracle.FROM_REFERENCE[model.precision]
+    tapes.check(layers, backend, model.precision)
     counts = [model.experts.count(size) for size in dict.fromkeys(model.experts)]
     for summary, count in zip(summaries, counts, strict=True):
         assert f"{count} of {count} expert layers converted, precision {model.precision}" in summary

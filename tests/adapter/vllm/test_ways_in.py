@@ -2,12 +2,11 @@
 
 import pytest
 
-from tests.adapter import sources
+from tests.adapter import configs, sources
 from tests.adapter.apart import in_vllm
-from tests.adapter.vllm import configs
 from tests.adapter.vllm.server import serve
 
-pytestmark = pytest.mark.engine
+pytestmark = pytest.mark.vllm
 
 STOCK_BF16 = "UnquantizedFusedMoEMethod"
 LAYER_FIRST = ("plain", "entry point", "patch", "register", "deepseek", "bf16", "gpt-oss", "patch")
@@ -63,10 +62,8 @@ def test_a_plugin_list_that_leaves_us_out_stops_a_server_with_both_remedies(tmp_
 
 
 def test_a_plugin_that_fails_to_import_stops_a_server(tmp_path):
-    broken = tmp_path / "broken/dsv41_moe/adapter"
-    broken.mkdir(parents=True)
-    (broken / "__init__.py").write_text("import a_library_that_is_gone")
-    with serve(tmp_path, configs.SMALL_GPT_OSS, gpu=False, PYTHONPATH=broken.parents[1]) as server:
+    broken = sources.broken_plugin(tmp_path / "broken", "__init__.py")
+    with serve(tmp_path, configs.SMALL_GPT_OSS, gpu=False, PYTHONPATH=broken) as server:
         assert not server.started()
     log = server.log.read_text()
     assert server.process.returncode > 0

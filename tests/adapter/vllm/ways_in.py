@@ -5,10 +5,11 @@ from unittest import mock
 
 from vllm.plugins import load_general_plugins
 
+from dsv41_moe.adapter.drift.patch import Patch
 from dsv41_moe.adapter.engine import LayerShape, Rank
 from dsv41_moe.adapter.settings import read_settings
 from dsv41_moe.adapter.vllm import plugin, standalone
-from dsv41_moe.adapter.vllm.patch import make_patch
+from dsv41_moe.adapter.vllm.target import VLLM
 from dsv41_moe.kernels.refusal import Refusal
 
 HOOKED = (
@@ -30,7 +31,7 @@ def _take(way, name):
     if way == "register":
         return plugin.register()
     if way == "patch":
-        return make_patch(read_settings()).apply()
+        return Patch(VLLM, read_settings()).apply()
     arguments = {"quant_config": None} if way == "bf16" else {}
     shape = LayerShape("plain" if way == "bf16" else way, 4, 64, 64, 2)
     with no_unquantized_search():

@@ -1,0 +1,59 @@
+"""Why a layer cannot be ours, worded alike for every engine."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dsv41_moe.kernels.plans import GROUP
+
+
+class Obstacle(NamedTuple):
+    """The three parts of a refusal."""
+
+    found: str
+    required: str
+    remedy: str = ""
+
+
+RELOADING = Obstacle(
+    "its weights are being loaded a second time",
+    "weights that stay as they were converted at start-up",
+    "restart the server on the new weights",
+)
+UNCONVERTED = Obstacle(
+    "its weights reached our kernels unconverted",
+    "weights that went through the engine's post-load step, and were not replaced since",
+    "load the model with one of the engine's own load formats",
+)
+OWN_SWIGLU = Obstacle("its SwiGLU has an alpha or beta of its own", "SwiGLU with a limit at most")
+
+
+def mode(name: str, remedy: str) -> Obstacle:
+    return Obstacle(f"it is set up with {name}", "a mode that our kernels serve", remedy)
+
+
+def modes(*table: tuple[object, str, str]) -> Iterator[Obstacle]:
+    """For each mode that is on. A row is whether it is, its name, and how to turn it off."""
+    return (mode(name, remedy) for active, name, remedy in table if active)
+
+
+def activation(name: str) -> Obstacle:
+    return Obstacle(f"its activation is {name}", "SwiGLU, or gpt-oss's own")
+
+
+def foreign_format(engine: str, holder: object, backend_flag: str) -> Obstacle:
+    """Of MXFP4 experts that a method or module of another kind would run."""
+    return Obstacle(
+        f"{engine} would run its MXFP4 experts through {type(holder).__name__}",
+        f"a DeepSeek V4, gpt-oss or plain mxfp4 checkpoint, on {engine}'s ordinary expert layer",
+        f"serve such a checkpoint with no --quantization or {backend_flag} flag",
+    )
+
+
+def split_groups(shard: int, ranks: int) -> Iterator[Obstacle]:
+    """Only gpt-oss's loaders split by whole groups, and leave zeros to end the last shard."""
+    if shard % GROUP:
+        yield Obstacle(
+            f"{ranks} ranks get {shard} of its {ranks * shard} intermediate columns each",
+            f"a multiple of {GROUP} on each rank",
+            "choose another --tensor-parallel-size",
+        )

@@ -1,0 +1,30 @@
+"""What an engine would make of a launch, for planning where the engine is not installed."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, NamedTuple
+
+from dsv41_moe.adapter.planning.graphs import Limits
+
+Format = Literal["deepseek", "gpt-oss", "mxfp4", "store_dtype", "routed_experts_quant_method"]
+"""The last two are keys by which an FP8 checkpoint says that its experts are MXFP4."""
+
+
+class Launch(NamedTuple):
+    """An engine's flags. What is None or empty is left to the engine."""
+
+    ranks: int = 1
+    expert_parallel: bool = False
+    spec_tokens: int = 0
+    max_tokens: int | None = None
+    max_requests: int | None = None
+    graph_batches: Sequence[int] = ()
+    """If given, the engine captures these decode batches and nothing else."""
+
+
+class Defaults(NamedTuple):
+    title: str
+    formats: Collection[Format]
+    uneven_experts: bool
+    """Whether ranks may hold different numbers of whole experts."""
+    limits: Callable[[Launch, Format, bool], Limits]
+    """Of the target, or of its DSpark draft if the last argument is true."""

@@ -1,0 +1,69 @@
+"""The scheduler process of an engine that our commands start, which says what it converted."""
+
+import os
+import threading
+from typing import Any
+
+import msgspec
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.managers import scheduler
+from tqdm import tqdm
+
+from dsv41_moe.adapter.drift.inspection import PLUGIN_NAME
+from dsv41_moe.adapter.settings import enabled
+from dsv41_moe.adapter.sglang import audit
+from dsv41_moe.adapter.status import ModelReport
+
+
+def install_stand_ins() -> None:
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from dsv41_moe.adapter.sglang import cpu
+
+        cpu.install()
+
+
+def _leave_dense_layers() -> None:
+    """The trained demo has only its experts in MXFP4, and SGLang raises for the other layers."""
+    stock = Mxfp4Config.get_quant_method
+
+    def get_quant_method(config: Any, layer: Any, prefix: str) -> Any:
+        if isinstance(layer, LinearBase):
+            return UnquantizedLinearMethod()
+        return None if isinstance(layer, RadixAttention) else stock(config, layer, prefix)
+
+    Mxfp4Config.get_quant_method = get_quant_method
+
+
+def _report_when_ready() -> None:
+    stock = scheduler.Scheduler.get_init_info
+
+    def get_init_info(self: Any) -> Any:
+        report = audit.report(self.tp_worker.model_runner.model) if enabled() else None
+        return stock(self) | {PLUGIN_NAME: msgspec.to_builtins(report)}
+
+    scheduler.Scheduler.get_init_info = get_init_info
+
+
+def run_scheduler(*args: Any, **kwargs: Any) -> None:
+    tqdm.set_lock(threading.RLock())  # SGLang kills this process, which would leak a semaphore
+    install_stand_ins()
+    _leave_dense_layers()
+    _report_when_ready()
+    scheduler.run_scheduler_process(*args, **kwargs)
+
+
+class ReportingEngine(Engine):
+    run_scheduler_process_func = staticmethod(run_scheduler)
+
+    def __init__(self, **arguments: Any) -> None:
+        install_stand_ins()
+        super().__init__(**arguments)
+
+    def reports(self) -> list[ModelReport]:
+        """One for each rank, or none if the plugin is turned off."""
+        found = (info[PLUGIN_NAME] for info in self._scheduler_init_result.scheduler_infos)
+        return msgspec.convert(list(filter(None, found)), list[ModelReport])

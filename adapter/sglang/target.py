@@ -1,0 +1,77 @@
+"""The parts of SGLang that a pin covers."""
+
+from dsv41_moe.adapter.drift.target import Target
+
+_MOE = "sglang.srt.layers.moe"
+_MODELS = "sglang.srt.models"
+_EXECUTOR = "sglang.srt.model_executor"
+LAYER = f"{_MOE}.fused_moe_triton.layer"
+POOL = f"{_MOE}.moe_runner.base"
+QUANTIZATION = "sglang.srt.layers.quantization"
+RUNNER = f"{_EXECUTOR}.model_runner"
+
+_SYMBOLS = {
+    # The layer, its loader and the order of its shards
+    LAYER: ("FusedMoE", "create_moe_dispatcher", "_fuses_routed_scaling_factor_in_topk"),
+    f"{_MOE}.ep_moe.layer": ("get_moe_impl_class",),
+    # The choice of a method
+    f"{QUANTIZATION}.base_config": ("QuantizeMethodBase", "FusedMoEMethodBase"),
+    f"{QUANTIZATION}.fp8": ("Fp8Config",),
+    f"{QUANTIZATION}.mxfp4": ("Mxfp4Config",),
+    f"{QUANTIZATION}.utils": ("is_layer_skipped",),
+    f"{_MOE}.utils": (
+        "RegisteredMoeRunnerBackend",
+        "initialize_moe_config",
+        "get_moe_runner_backend",
+        "get_moe_a2a_backend",
+    ),
+    # From the router down to our kernels, and the routed scale on the way back
+    f"{_MOE}.topk": ("TopK.bind_runner_backend", "TopK.forward_cuda"),
+    f"{_MOE}.token_dispatcher.standard": (
+        "StandardDispatcher",
+        "StandardDispatchOutput",
+        "StandardCombineInput",
+    ),
+    f"{_MOE}.moe_runner.runner": ("MoeRunner", "register_moe_runner_core"),
+    POOL: ("MoeRunnerConfig", "DispatchMoeRunnerCore", "FusedOpPool"),
+    f"{QUANTIZATION}.mxfp4_flashinfer_trtllm_moe": ("maybe_fuse_routed_scale_and_shared_add",),
+    "sglang.srt.lora.layers": ("FusedMoEWithLoRA.__init__",),
+    # Loading and reloading a model
+    "sglang.srt.model_loader.loader": (
+        "_get_quantization_config",
+        "DefaultModelLoader.postprocess_weights",
+        "DummyModelLoader.load_model",
+    ),
+    RUNNER: (
+        "ModelRunner.load_model",
+        "ModelRunner.maybe_precompile_model_kernels_after_loading",
+        "ModelRunner.decode_num_tokens_per_req",
+    ),
+    f"{_EXECUTOR}.model_runner_components.weight_updater": (
+        "_unsupported_derived_weight_cache_error",
+    ),
+    # The models' own blocks and loaders
+    f"{_MODELS}.gpt_oss": ("GptOssSparseMoeBlock", "GptOssForCausalLM._load_mxfp4_experts_weights"),
+    f"{_MODELS}.deepseek_v2": (
+        "DeepseekV2MoE.__init__",
+        "DeepseekV2MoE.forward",
+        "DeepseekV2MoE.forward_normal",
+        "DeepseekV2MoE.forward_normal_dual_stream",
+    ),
+    f"{_MODELS}.deepseek_v4": ("DeepseekV4ForCausalLM.load_weights",),
+    f"{_MODELS}.deepseek_v4_dspark": ("DeepseekV4ForCausalLMDSpark.load_weights",),
+    # The sizes of batches and of CUDA graphs
+    "sglang.srt.runtime_context": ("max_prefill_buffer_tokens",),
+    f"{_EXECUTOR}.runner.base_cuda_graph_runner": ("get_batch_sizes_to_capture",),
+    "sglang.srt.speculative.spec_utils": ("resolve_num_tokens_per_req",),
+    "sglang.srt.plugins": ("load_plugins", "load_plugins_by_group"),
+}
+
+SGLANG = Target(
+    "sglang",
+    "SGLang",
+    "SGLANG_PLUGINS",
+    _SYMBOLS,
+    "dsv41_moe.adapter.sglang.hooks:hooks",
+    empty_list_allows_all=True,
+)

@@ -1,0 +1,178 @@
+"""Things that must be refused or left alone, tried on SGLang's real layers."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from sglang.srt.layers.moe.moe_runner.base import FusedOpPool
+from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
+from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.utils import MoeRunnerBackend
+from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
+from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config, Mxfp4MoEMethod
+from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.model_executor.model_runner_components import weight_updater
+from sglang.srt.plugins import load_plugins
+
+from dsv41_moe.adapter.drift.patch import Patch
+from dsv41_moe.adapter.engine import LayerShape, Weights
+from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.adapter.sglang import audit, loaders, standalone
+from dsv41_moe.adapter.sglang.target import SGLANG
+from dsv41_moe.kernels.refusal import Refusal
+from tests import oracle
+from tests.adapter.sglang.ranks import as_rank, loaded
+
+SHAPE = LayerShape("deepseek", 4, 64, 64, 2)
+GPT_OSS = LayerShape("gpt-oss", 4, 64, 64, 2)
+X, IDS, WEIGHTS = oracle.inputs(3, 64, 4, 2)
+ROUTES = StandardTopKOutput(WEIGHTS, IDS, None)
+FLAGS = {
+    "split_group": {"ranks": 4},
+    "dp_attention": {"ranks": 2, "attn_dp_size": 2},
+    "resolved": {"moe_runner_backend": "deep_gemm"},
+    "all_to_all": {"moe_a2a_backend": "deepep"},
+    "megamoe": {"moe_a2a_backend": "megamoe"},
+    "megakernel": {"enable_nvidia_megakernel": True},
+    "paged": {"enable_paged_experts": True},
+    "eplb": {"enable_eplb": True},
+    "micro_batches": {"enable_two_batch_overlap": True},
+    "offload": {"cpu_offload_gb": 1},
+    "sharded_state": {"load_format": "sharded_state"},
+    "weight_cache": {"weight_cache_mode": "client"},
+}
+ARGUMENTS = {
+    "weight_on_input": {"apply_router_weight_on_input": True},
+    "no_combine": {"no_combine": True},
+    "shared": {"num_fused_shared_experts": 1},
+    "gelu": {"activation": "gelu"},
+    "alpha": {"gemm1_alpha": 1.5},
+    "step": {"gemm1_clamp_limit": 7.0},
+    "half": {"params_dtype": torch.float16},
+    "online": {"quant_config": Mxfp4Config()},
+}
+
+
+def _checkpoint():
+    return oracle.checkpoint(4, 64, 64)
+
+
+def _built(name, **arguments):
+    return standalone.build(name, SHAPE, **arguments)
+
+
+def _unloaded(name):
+    layer = _built(name)
+    for shard in ("w1", "w3"):
+        for expert in range(4):
+            scales = layer.w13_weight_scale_inv
+            scales.weight_loader(scales, torch.ones(64, 2), "weight_scale_inv", shard, expert)
+    layer.quant_method.process_weights_after_loading(layer)
+
+
+def _replaced(name):
+    layer = loaded(name, SHAPE, _checkpoint())
+    layer.w2_weight.data = layer.w2_weight.data.clone()
+    layer(X, ROUTES)
+
+
+def _reloaded(name):
+    loaders.load(loaded(name, SHAPE, _checkpoint()), SHAPE, Weights(**_checkpoint()))
+
+
+def _through_the_pool(layer, weights=None):
+    runner = MoeRunner(MoeRunnerBackend.FLASHINFER_MXFP4, layer.moe_runner_config)
+    return runner.run(StandardDispatchOutput(X, None, ROUTES), weights or layer).hidden_states
+
+
+def _widened(name):
+    config = standalone.family_arguments("deepseek")["quant_config"]
+    config.dequant_fp4_to_fp8 = True
+    _built(name, quant_config=config)
+
+
+def _fp8_method(name):
+    config = standalone.family_arguments("deepseek")["quant_config"]
+    _built(name, quant_method=Fp8MoEMethod(config))
+
+
+def _around_the_layer(name):
+    module = torch.nn.Module()
+    module.quant_method = Mxfp4MoEMethod(name)
+    audit.report(torch.nn.ModuleDict({name: module}))
+
+
+CASES = {
+    **dict.fromkeys(FLAGS, _built),
+    **{name: partial(_built, **arguments) for name, arguments in ARGUMENTS.items()},
+    "widened": _widened,
+    "lora": lambda name: FusedMoEWithLoRA(_built(name), None),
+    "unloaded": _unloaded,
+    "unconverted": lambda name: _built(name)(X, ROUTES),
+    "unconverted_at_audit": lambda name: audit.report(_built(name)),
+    "replaced": _replaced,
+    "reloaded": _reloaded,
+    "given_a_method": _fp8_method,
+    "around_the_layer": _around_the_layer,
+    "pool_unconverted": lambda name: _through_the_pool(_built(name)),
+    "pool_stock": lambda name: _through_the_pool(_built(name, quant_config=None)),
+    "pool_other_weights": lambda name: _through_the_pool(
+        loaded(name, SHAPE, _checkpoint()), _built("other")
+    ),
+}
+
+
+def _refusal(attempt, name):
+    with as_rank(**FLAGS.get(name, {})), pytest.raises(Refusal) as caught:
+        attempt(name)
+    return caught.value
+
+
+def _fp8(fp4, ignored=None):
+    config = Fp8Config(True, weight_block_size=[32, 32], ignored_layers=ignored)
+    config.is_fp4_experts = fp4
+    return config
+
+
+def _others():
+    """Each kind of layer's method, and the module of a stock entry of the pool."""
+    configs = {"bf16": None, "fp8": _fp8(False), "ignored": _fp8(True, ["mlp.experts"])}
+    methods = {
+        kind: type(_built("mlp.experts", quant_config=config).quant_method).__name__
+        for kind, config in configs.items()
+    }
+    return methods | {"pool": FusedOpPool.get_fused_func("none", "triton").__module__}
+
+
+def everything():
+    """Each case's refusal, of a layer that is named after the case, and what is left alone."""
+    load_plugins()
+    found = {name: _refusal(case, name) for name, case in CASES.items()}
+    with as_rank():
+        layer = loaded("layer", SHAPE, _checkpoint())
+        mimo = loaded("mimo", SHAPE, _checkpoint(), quant_config=_fp8(True))
+        found |= {
+            "others": _others(),
+            "pool_agrees": torch.equal(_through_the_pool(layer), layer(X, ROUTES)),
+            "update": weight_updater._unsupported_derived_weight_cache_error(layer),
+            "mimo": mimo.quant_method.claimed.report().precision,
+        }
+    with as_rank(load_format="dummy"):
+        layer = standalone.build("dummy", GPT_OSS)
+        layer.quant_method.process_weights_after_loading(layer)
+        return found | {"dummy": bool(layer(X, ROUTES).isfinite().all())}
+
+
+def switching():
+    """SGLang's method and pool entry: as the plugin leaves them, patched, and unpatched."""
+    load_plugins()
+    MoeRunner(MoeRunnerBackend.FLASHINFER_MXFP4, SimpleNamespace(silu_mul_keep_fp32=False))
+    patch, states = Patch(SGLANG, Settings(backend="reference")), []
+    with as_rank():
+        for act in (lambda: None, patch.apply, patch.apply, patch.undo):
+            act()
+            entry = FusedOpPool.get_fused_func("none", "flashinfer_mxfp4")
+            states.append((type(_built("layer").quant_method).__name__, entry.__name__))
+    return states

@@ -1,0 +1,33 @@
+"""`sglang serve` with dummy weights, beside a second plugin of the tests' own."""
+
+import os
+
+from dsv41_moe.adapter.sglang.driver import Sglang
+from tests.adapter.server import launch
+
+SMALL = (
+    "--load-format=dummy",
+    "--skip-tokenizer-init",
+    "--skip-server-warmup",
+    "--context-length=4096",
+    "--max-total-tokens=16384",
+    "--max-running-requests=8",
+    "--chunked-prefill-size=512",
+    "--attention-backend=triton",
+    "--sampling-backend=pytorch",
+    "--grammar-backend=none",
+)
+ON_A_CPU = ("--device=cpu", "--disable-overlap-schedule")
+STAND_INS = "dsv41_moe.adapter.sglang.scheduler:install_stand_ins"
+
+
+def serve(folder, config, *flags, gpu, plugin=STAND_INS, path=(), **variables):
+    """`path` has folders that come ahead of the installed packages."""
+    metadata = folder / "plugins/rig-0.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: rig\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(f"[sglang.srt.plugins]\nrig = {plugin}\n")
+    folders = map(str, (*path, metadata.parent, os.environ.get("PYTHONPATH", "")))
+    variables = Sglang().environment(gpu=gpu) | variables | {"PYTHONPATH": os.pathsep.join(folders)}
+    command = ["sglang.launch_server", f"--model-path={folder}", *SMALL, *(() if gpu else ON_A_CPU)]
+    return launch(folder, config, [*command, *flags], variables)

@@ -1,0 +1,84 @@
+"""What the plugin refuses in a real SGLang, and what it leaves alone."""
+
+import pytest
+
+from dsv41_moe.adapter.sglang.target import SGLANG
+from tests.adapter import sources
+from tests.adapter.apart import in_sglang
+
+pytestmark = pytest.mark.sglang
+
+UNCONVERTED = "reached our kernels unconverted"
+REASONS = {
+    "resolved": "the runner backend deep_gemm",
+    "all_to_all": "--moe-a2a-backend deepep",
+    "megamoe": "--moe-a2a-backend megamoe",
+    "megakernel": "--enable-nvidia-megakernel",
+    "paged": "paged experts",
+    "eplb": "expert load balancing",
+    "micro_batches": "--enable-two-batch-overlap",
+    "offload": "weight offloading",
+    "sharded_state": "--load-format sharded_state",
+    "weight_cache": "a weight cache",
+    "dp_attention": "data-parallel attention",
+    "widened": "widened to FP8",
+    "lora": "LoRA on experts",
+    "weight_on_input": "routing weights applied to the input",
+    "no_combine": "not summed",
+    "shared": "a shared expert among the routed ones",
+    "gelu": "its activation is gelu",
+    "alpha": "an alpha or beta of its own",
+    "step": "a limit after the sigmoid",
+    "half": "activations are torch.float16",
+    "split_group": "4 ranks get 16 of its 64 intermediate columns",
+    "online": "MXFP4 experts through Mxfp4",
+    "given_a_method": "through Fp8MoEMethod",
+    "around_the_layer": "through Mxfp4MoEMethod",
+    "unloaded": "the down scales of 4 of its 4 experts",
+    "reloaded": "loaded a second time",
+    "unconverted": UNCONVERTED,
+    "unconverted_at_audit": UNCONVERTED,
+    "replaced": UNCONVERTED,
+    "pool_unconverted": UNCONVERTED,
+    "pool_stock": UNCONVERTED,
+    "pool_other_weights": UNCONVERTED,
+}
+
+
+@pytest.fixture(scope="module", params=sources.SGLANG_RELEASES)
+def found(request):
+    return in_sglang("attempts:everything", source=sources.release_folder(request.param, SGLANG))
+
+
+@pytest.mark.parametrize(("case", "reason"), REASONS.items(), ids=REASONS)
+def test_a_refusal_has_the_layers_name_the_reason_and_the_remedy(found, case, reason):
+    assert found[case].found.startswith(f"layer {case}: ")
+    assert reason in found[case].found
+    assert "DSV41_MOE=0" in found[case].remedy
+
+
+def test_other_formats_keep_their_methods_and_their_entries_in_the_pool(found):
+    assert found["others"] == {
+        "bf16": "UnquantizedFusedMoEMethod",
+        "fp8": "Fp8MoEMethod",
+        "ignored": "UnquantizedFusedMoEMethod",
+        "pool": "sglang.srt.layers.moe.moe_runner.triton",
+    }
+
+
+def test_the_pools_entry_runs_a_converted_layer_on_our_kernels(found):
+    assert found["pool_agrees"]
+
+
+def test_a_weight_update_is_turned_down_before_it_writes(found):
+    assert "layer layer: its weights are being loaded a second time" in found["update"]
+
+
+def test_only_deepseek_gets_fp8_unasked_and_dummy_weights_load(found):
+    assert (found["mimo"], found["dummy"]) == ("bf16", True)
+
+
+def test_off_leaves_the_engine_untouched_and_the_patch_can_be_undone():
+    off, on, again, undone = in_sglang("attempts:switching", DSV41_MOE="0", DSV41_MOE_MISSPELT="1")
+    assert off == undone == ("Fp8MoEMethod", "fused_experts_none_to_flashinfer_mxfp4")
+    assert on == again == ("Dsv41Method", "run_experts")
