@@ -30,8 +30,10 @@ def _widen_dots() -> None:
 
 def install() -> None:
     from sglang.srt.layers import quantization
+    from sglang.srt.utils import numa_utils
 
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.mxfp4.Mxfp4Config
     # Off CUDA, a rotary embedding imports an operator from here, which the torch path never calls.
     sys.modules["vllm._custom_ops"] = mock.NonCallableMock(spec=["rotary_embedding"])
+    numa_utils.init_threads_binding = mock.Mock(return_value="all")  # it wants a node for each rank
     _widen_dots()

@@ -42,7 +42,7 @@ def configured(number: int = 0, ranks: int = 1, ep_size: int = 1, **flags: Any) 
 def rank(place: Rank, max_tokens: int) -> Iterator[None]:
     """Make this process one of the tensor-parallel ranks."""
     folder, number, ranks, expert_parallel = place
-    flags = {"chunked_prefill_size": max_tokens, "device": _device()}
+    flags = {"chunked_prefill_size": max_tokens, "device": _device(), "moe_a2a_backend": "none"}
     with configured(number, ranks, ranks if expert_parallel else 1, **flags):
         address = (folder / "ranks").as_uri()
         distributed.init_distributed_environment(ranks, number, address, number, "gloo")

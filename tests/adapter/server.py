@@ -19,10 +19,10 @@ class Server:
     def __init__(self, process, port, log):
         self.process, self.port, self.log = process, port, log
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, **headers):
         data = None if body is None else json.dumps(body).encode()
         url = f"http://127.0.0.1:{self.port}{path}"
-        request = Request(url, data, {"Content-Type": "application/json"})
+        request = Request(url, data, {"Content-Type": "application/json", **headers})
         with build_opener(ProxyHandler({})).open(request, timeout=300) as response:
             return json.loads(response.read() or "null")
 

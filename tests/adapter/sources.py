@@ -87,5 +87,7 @@ edited_vllm, edited_sglang = partial(edited, VLLM), partial(edited, SGLANG)
 
 def broken_plugin(folder, module):
     """A copy of our adapter in which one module cannot be imported."""
-    _rewrite(_linked(ADAPTER, folder / "dsv41_moe/adapter"), module, "import a_library_that_is_gone")
+    _rewrite(
+        _linked(ADAPTER, folder / "dsv41_moe/adapter"), module, "import a_library_that_is_gone"
+    )
     return folder

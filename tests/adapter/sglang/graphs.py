@@ -12,7 +12,7 @@ from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
 from sglang.srt.server_args import ServerArgs
 
-from dsv41_moe.adapter.sglang import cpu, translate
+from dsv41_moe.adapter.sglang import cpu, standalone, stock, translate
 from dsv41_moe.adapter.sglang.limits import current_limits
 
 
@@ -49,14 +49,25 @@ def _captured(arguments):
 
 
 def _objection(is_draft):
-    config = SimpleNamespace(apply_router_weight_on_input=False, no_combine=False, num_fused_shared_experts=0)
+    config = SimpleNamespace(
+        apply_router_weight_on_input=False, no_combine=False, num_fused_shared_experts=0
+    )
     layer = SimpleNamespace(is_draft=is_draft, quant_config=None, moe_runner_config=config)
     return next((obstacle.found for obstacle in translate._modes(layer)), None)
 
 
+def default_backends():
+    """What the benchmark takes to be the engine's choice, for gpt-oss and for DeepSeek."""
+    with (
+        standalone.configured(device="cuda", moe_a2a_backend="none"),
+        context.override_platform(is_sm90=True),
+    ):
+        return [stock.default_backend(family) for family in ("gpt-oss", "deepseek")]
+
+
 def resolve(folder, cases):
     cpu.install()
-    results = {}
+    results = {"defaults": default_backends()}
     for name, (config, flags) in cases.items():
         with _resolved(Path(mkdtemp(dir=folder)), config, flags) as arguments:
             results[name] = {

@@ -81,6 +81,10 @@ def test_the_plan_command_assumes_what_the_engine_would_choose(resolved, case, k
         assert DEFAULTS.limits(launch, kind, True) == resolved[case]["draft"]
 
 
+def test_the_benchmarks_peer_is_the_backend_that_a_server_would_choose(resolved):
+    assert resolved["defaults"] == [resolved[case]["backend"] for case in ("gpt-oss", "v41")]
+
+
 def test_a_backend_is_refused_only_if_the_user_named_it_and_we_are_not_it(resolved):
     assert resolved["v41"]["backend"] == "flashinfer_mxfp4"
     for case in ("gpt-oss", "v41", "dspark", "pool"):

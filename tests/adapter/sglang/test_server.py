@@ -13,6 +13,7 @@ pytestmark = pytest.mark.sglang
 
 LENGTHS = {"cpu": (3, 21), "cuda": (1, 9, 40, 300, 513, 1025, 3001)}
 NEW_TOKENS = 3
+ADMIN = {"Authorization": "Bearer test"}
 
 
 def generate(server, *lengths):
@@ -23,7 +24,7 @@ def generate(server, *lengths):
 
 
 def state(server):
-    return server.request("/server_info")["internal_states"][0]
+    return server.request("/server_info", **ADMIN)["internal_states"][0]
 
 
 @pytest.mark.parametrize("release", sources.SGLANG_RELEASES)
@@ -32,13 +33,13 @@ def test_prefill_and_decode_run_on_our_backend_and_an_update_is_refused(device, 
     config = configs.GPT_OSS if gpu else configs.SMALL_GPT_OSS
     options = {"plugin": "tests.adapter.sglang.probe:register"}
     options["path"] = [sources.release_folder(release, SGLANG)]
-    with serve(tmp_path, config, "--mem-fraction-static=0.3", gpu=gpu, **options) as server:
+    with serve(tmp_path, config, "--admin-api-key=test", gpu=gpu, **options) as server:
         assert server.started(), server.log.read_text()[-6000:]
         state(server)
         answers = generate(server, *LENGTHS[device])
         found, before = state(server), generate(server, 5)
         with pytest.raises(HTTPError) as update:
-            server.request("/update_weights_from_disk", {"model_path": str(tmp_path)})
+            server.request("/update_weights_from_disk", {"model_path": str(tmp_path)}, **ADMIN)
         assert b"its weights are being loaded a second time" in update.value.read()
         assert generate(server, 5) == before
     log, layers = server.log.read_text(), config["num_hidden_layers"]
