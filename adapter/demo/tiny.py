@@ -26,6 +26,7 @@ def write_tiny(folder: Path) -> DemoModel:
         num_key_value_heads=2,
         head_dim=64,
         sliding_window=32,  # past the answer: SGLang's Triton decode sees one token too few
+        swiglu_limit=7.0,
         vocab_size=256,
         eos_token_id=1,
         pad_token_id=0,

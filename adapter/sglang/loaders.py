@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import ModuleList
 
-from dsv41_moe.adapter.checkpoints import as_deepseek, as_gpt_oss, by_expert, shell
+from dsv41_moe.adapter.checkpoints import Named, as_deepseek, as_gpt_oss, by_expert, shell
 from dsv41_moe.adapter.engine import LayerShape, Weights
 
 
@@ -18,11 +18,15 @@ def _nothing(*_: Any, **__: Any) -> None:
     """For the steps of a loader that concern attention."""
 
 
+def deepseek_tensors(weights: Weights) -> Named:
+    """In the types that its checkpoints have, since a loader's copy converts values."""
+    for name, tensor in as_deepseek(weights, "scale"):
+        yield name, tensor.view(torch.float8_e8m0fnu if name.endswith("scale") else torch.int8)
+
+
 def _load_deepseek(layer: Any, shape: LayerShape, weights: Weights) -> None:
     from sglang.srt.models.deepseek_v4 import DeepseekV4ForCausalLM
 
-    stored = (torch.int8, torch.float8_e8m0fnu) * 2
-    typed = Weights(*(t.view(dtype) for t, dtype in zip(weights, stored, strict=False)))  # type: ignore[union-attr]
     shell(
         DeepseekV4ForCausalLM,
         model=_model(layer),
@@ -33,7 +37,7 @@ def _load_deepseek(layer: Any, shape: LayerShape, weights: Weights) -> None:
         wo_a_fp8=True,
         post_load_weights=_nothing,
         _prewarm_mhc_kernels=_nothing,
-    ).load_weights(as_deepseek(typed, "scale"))
+    ).load_weights(deepseek_tensors(weights))
 
 
 def _load_gpt_oss(layer: Any, shape: LayerShape, weights: Weights) -> None:

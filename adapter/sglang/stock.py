@@ -33,9 +33,9 @@ def build(construct: Callable[[], Any], shape: LayerShape) -> tuple[Any, str]:
     flags.runner_backend = MoeRunnerBackend(default)
     try:
         layer = construct()
-    except ValueError as error:
+    except ValueError:
         flags.runner_backend = MoeRunnerBackend.MARLIN
-        return construct(), f"marlin, since the default, {default}, rejects it ({error})"
+        return construct(), f"marlin, since {default} rejects this shape"
     return layer, f"{layer.runner_backend.value}, the default"
 
 

@@ -53,6 +53,7 @@ _SYMBOLS = {
     # The models' own blocks and loaders
     f"{_MODELS}.gpt_oss": ("GptOssSparseMoeBlock", "GptOssForCausalLM._load_mxfp4_experts_weights"),
     f"{_MODELS}.deepseek_v2": (
+        "MoEOutput",
         "DeepseekV2MoE.__init__",
         "DeepseekV2MoE.forward",
         "DeepseekV2MoE.forward_normal",

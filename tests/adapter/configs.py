@@ -86,6 +86,7 @@ GPT_OSS = {
     "dtype": "bfloat16",
     "quantization_config": {"quant_method": "mxfp4"},
     "num_hidden_layers": 4,
+    "swiglu_limit": 7.0,
     "num_local_experts": 32,
 }
 

@@ -11,6 +11,7 @@ from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_parallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dsv41_moe.adapter.checkpoints import shell
 from dsv41_moe.adapter.engine import LayerShape, Rank, Weights
 from dsv41_moe.adapter.sglang import loaders, standalone
 from tests import oracle
@@ -68,7 +69,30 @@ def run_layers(cases):
     """For each case, the error of the sum over its ranks, and what the ranks' layers are like."""
     load_plugins()
     results = {name: _summed(*arguments, **flags) for name, (arguments, flags) in cases.items()}
-    return results | {"release": sglang.__version__}
+    return results | {"release": sglang.__version__, "draft": _draft(), "calls": _calls()}
+
+
+def _draft():
+    """The error of a DSpark layer, loaded by the draft's own loader."""
+    from sglang.srt.models import deepseek_v4_dspark as dspark
+
+    shape = LayerShape("deepseek", EXPERTS, HIDDEN, 96, TOP_K)
+    tensors = _checkpoint(shape)
+    x, ids, weights = oracle.inputs(ROWS, HIDDEN, EXPERTS, TOP_K, device=DEVICE)
+    with as_rank(), mock.patch.object(dspark, "_dspark_stage_config", lambda config: config):
+        layer = standalone.build("stages.0.mlp.experts", shape)
+        named = loaders.deepseek_tensors(Weights(**tensors))
+        shell(
+            dspark.DeepseekV4ForCausalLMDSpark,
+            stages=torch.nn.ModuleList([shell(mlp=shell(experts=layer))]),
+            config=SimpleNamespace(n_routed_experts=EXPERTS),
+            num_fused_shared_experts=0,
+            confidence_head=None,
+            post_load_weights=mock.Mock(),
+        ).load_weights((name.replace("layers", "mtp"), tensor) for name, tensor in named)
+        layer.quant_method.process_weights_after_loading(layer)
+        got = layer(x, StandardTopKOutput(weights, ids, None))
+    return oracle.error(got, oracle.layer(tensors, oracle.DEEPSEEK, x, ids, weights))
 
 
 def run_wide(folder, number):
@@ -91,7 +115,7 @@ class _Operators(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
-def run_calls():
+def _calls():
     """At an expert-parallel rank: the torch operators of the layer's call and of the bare one."""
     shape = LayerShape("deepseek", EXPERTS, HIDDEN, 96, TOP_K)
     x, ids, weights = oracle.inputs(ROWS, HIDDEN, EXPERTS, TOP_K, device=DEVICE)

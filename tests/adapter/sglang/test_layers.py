@@ -63,12 +63,16 @@ def test_the_sum_over_all_ranks_is_the_whole_layers_output(release, device, laye
     assert error < BOUNDS[PRECISIONS[family]]
 
 
+def test_a_draft_layer_loads_through_dsparks_own_loader(layers):
+    assert layers["draft"] < BOUNDS["fp8"]
+
+
 def test_deepseeks_own_block_scales_once_and_adds_its_shared_expert(run, tmp_path):
     assert run("ranks:run_deepseek_block", tmp_path) < BOUNDS["fp8"]
 
 
-def test_a_call_adds_no_kernel_to_ours_and_works_compiled_and_empty(run):
-    whole, bare, compiled_agrees, empty = run("ranks:run_calls")
+def test_a_call_adds_no_kernel_to_ours_and_works_compiled_and_empty(layers):
+    whole, bare, compiled_agrees, empty = layers["calls"]
     assert whole == bare
     assert compiled_agrees
     assert empty == (0, 96)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.sglang
 
 LENGTHS = {"cpu": (3, 21), "cuda": (1, 9, 40, 300, 513, 1025, 3001)}
 NEW_TOKENS = 3
+PROBE = "tests.adapter.sglang.probe:register"
 ADMIN = {"Authorization": "Bearer test"}
 
 
@@ -31,8 +32,7 @@ def state(server):
 def test_prefill_and_decode_run_on_our_backend_and_an_update_is_refused(device, release, tmp_path):
     gpu = device == "cuda"
     config = configs.GPT_OSS if gpu else configs.SMALL_GPT_OSS
-    options = {"plugin": "tests.adapter.sglang.probe:register"}
-    options["path"] = [sources.release_folder(release, SGLANG)]
+    options = {"plugin": PROBE, "path": [sources.release_folder(release, SGLANG)]}
     with serve(tmp_path, config, "--admin-api-key=test", gpu=gpu, **options) as server:
         assert server.started(), server.log.read_text()[-6000:]
         state(server)
@@ -53,3 +53,22 @@ def test_prefill_and_decode_run_on_our_backend_and_an_update_is_refused(device, 
     tapes.check(found["tapes"], "hopper" if gpu else "reference", "bf16")
     assert {layer["eager_calls"] == 0 for layer in found["tapes"]} == {gpu}
     assert found["compiled"] == []
+
+
+@pytest.mark.gpu
+def test_a_draft_model_and_its_target_both_run_on_our_kernels(tmp_path):
+    flags = "--speculative-algorithm=STANDALONE", f"--speculative-draft-model-path={tmp_path}"
+    flags += (
+        "--speculative-num-steps=2",
+        "--speculative-eagle-topk=1",
+        "--speculative-num-draft-tokens=3",
+    )
+    with serve(tmp_path, configs.GPT_OSS, *flags, gpu=True, plugin=PROBE) as server:
+        assert server.started(), server.log.read_text()[-6000:]
+        state(server)
+        generate(server, 9, 40)
+        found = state(server)
+    print(*re.findall(r"dsv41-moe: .*", server.log.read_text()), *found["tapes"], sep="\n")
+    assert server.log.read_text().count("4 of 4 expert layers converted") == 2
+    assert (len(found["tapes"]), found["compiled"]) == (8, [])
+    tapes.check(found["tapes"], "hopper", "bf16")
