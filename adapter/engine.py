@@ -1,7 +1,7 @@
 """What our commands need of a serving engine."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
@@ -84,6 +84,8 @@ class LoadedLayer(NamedTuple):
     """The engine's own call: its router, the experts, and the sum over ranks."""
     weight_bytes: int
     ours: Ours | None
+    tuning: Callable[[], AbstractContextManager[object]] = nullcontext
+    """A call inside it lets stock kernels tune themselves, as they would in a server."""
 
     @property
     def precision(self) -> str:

@@ -53,6 +53,8 @@ def _measure(
     )
     wanted = workload.expected(shape, weights, checked)
     bound = {name: [layer.bind(call) for call in calls] for name, layer in layers.items()}
+    with layers["stock"].tuning():
+        bound["stock"][0]()
     if ours := layers["ours"].ours:
         bound["bare"] = [partial(ours.run, *call[:3]) for call in calls]
     arms = {}

@@ -111,7 +111,7 @@ def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None)
         routes = StandardTopKOutput(call.topk_weights, call.topk_ids, call.logits)
         if topk.topk_config.output_format.name != "STANDARD":
             routes = topk(call.tokens, call.logits)
-        return stock.tuned(layer, partial(layer, call.tokens, routes))
+        return partial(layer, call.tokens, routes)
 
     def whole(call: Routed) -> torch.Tensor:
         output = layer(call.tokens, topk(call.tokens, call.logits.float()))
@@ -120,4 +120,6 @@ def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None)
 
     size = sum(part.nbytes for part in layer.parameters())
     ours = getattr(method, "claimed", None)
-    return LoadedLayer(kernels or type(method).__name__, bind, whole, size, ours)
+    return LoadedLayer(
+        kernels or type(method).__name__, bind, whole, size, ours, partial(stock.tuning, layer)
+    )

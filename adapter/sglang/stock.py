@@ -1,11 +1,11 @@
 """SGLang's own expert layer, as it would be in a server with no flags."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import torch
 from sglang.srt import runtime_context as context
 from sglang.srt.arg_groups.model_overrides import deepseek_v4, gpt_oss
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
@@ -39,11 +39,11 @@ def build(construct: Callable[[], Any], shape: LayerShape) -> tuple[Any, str]:
     return layer, f"{layer.runner_backend.value}, the default"
 
 
-def tuned(layer: Any, call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+def tuning(layer: Any) -> AbstractContextManager[object]:
     """A server lets FlashInfer race its tactics at start-up."""
-    if layer.runner_backend.is_flashinfer_mxfp4():
-        from flashinfer.autotuner import autotune
+    if not layer.runner_backend.is_flashinfer_mxfp4():
+        return nullcontext()
+    from flashinfer.autotuner import autotune
 
-        with autotune(True):
-            call()
-    return call
+    racing: AbstractContextManager[object] = autotune(True)
+    return racing

@@ -26,6 +26,8 @@ CASES = {
     "small": (GPT_OSS, {"chunked_prefill_size": 600, "max_running_requests": 21}),
     "v41": (V41, {"tp_size": 4}),
     "dspark": (V41, DSPARK),
+    "v41 ep": (V41, {"tp_size": 8, "ep_size": 8}),
+    "gpt-oss ep": (GPT_OSS, {"tp_size": 8, "ep_size": 2}),
     "eagle": (GPT_OSS, EAGLE),
     "few graphs": (V41, DSPARK | {"cuda_graph_bs_decode": [1, 3, 9]}),
     "mended": (V41, DSPARK | {"cuda_graph_max_bs_decode": 256}),
@@ -87,7 +89,7 @@ def test_the_benchmarks_peer_is_the_backend_that_a_server_would_choose(resolved)
 
 def test_a_backend_is_refused_only_if_the_user_named_it_and_we_are_not_it(resolved):
     assert resolved["v41"]["backend"] == "flashinfer_mxfp4"
-    for case in ("gpt-oss", "v41", "dspark", "pool"):
+    for case in ("gpt-oss", "v41", "dspark", "v41 ep", "gpt-oss ep", "pool"):
         assert resolved[case]["objections"] == (None, None)
     assert (
         resolved["marlin"]["objections"] == ("it is set up with --moe-runner-backend marlin",) * 2
