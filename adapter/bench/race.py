@@ -32,7 +32,8 @@ class Point(msgspec.Struct, frozen=True):
     ratio: float
     """Stock time over ours."""
     arms: dict[str, Arm]
-    """`ours` and `stock` are the engine's layer. `bare` is our kernels, called with no engine."""
+    adapter_us: float
+    """What the engine's layer takes over our kernels alone."""
 
 
 class ShapeResult(msgspec.Struct, frozen=True):
@@ -55,13 +56,19 @@ def _measure(
     bound = {name: [layer.bind(call) for call in calls] for name, layer in layers.items()}
     with layers["stock"].tuning():
         bound["stock"][0]()
-    if ours := layers["ours"].ours:
-        bound["bare"] = [partial(ours.run, *call[:3]) for call in calls]
     arms = {}
     for name, time in timing.microseconds(bound).items():
         got = torch.cat([call()[:_CHECKED_ROWS, : shape.hidden].float() for call in bound[name]])
         arms[name] = Arm(time, workload.error(got, wanted))
     return arms
+
+
+def _adapter_us(layer: LoadedLayer, calls: Sequence[Routed]) -> float:
+    """A pair of its own: a card at its power limit is slower after our kernels than after stock."""
+    assert layer.ours is not None
+    bare = [partial(layer.ours.run, *call[:3]) for call in calls]
+    times = timing.microseconds({"layer": list(map(layer.bind, calls)), "bare": bare})
+    return times["layer"] - times["bare"]
 
 
 def race(
@@ -90,7 +97,8 @@ def race(
                 calls = workload.make_calls(shape, rows, "cuda")
                 arms = _measure(shape, weights, layers, calls)
                 least, ours = floor.floor_us(shape, calls, ceilings, precision), arms["ours"].us
-                points.append(Point(rows, least, least / ours, arms["stock"].us / ours, arms))
+                speedup, added = arms["stock"].us / ours, _adapter_us(layers["ours"], calls)
+                points.append(Point(rows, least, least / ours, speedup, arms, added))
     stored = sum(tensor.nbytes for tensor in weights if tensor is not None)
     ratio = layers["ours"].weight_bytes / stored
     return ShapeResult(name, precision, layers["stock"].kernels, ratio, ceilings, points)

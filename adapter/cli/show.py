@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 _HEADINGS = (
     "rows",
     "ours µs",
-    "bare µs",
     "stock µs",
     "ratio",
     "of floor",
     "our error",
     "stock error",
+    "adapter µs",
 )
 
 
@@ -94,12 +94,12 @@ def show_bench(result: "BenchResult") -> None:
             table.add_row(
                 str(point.rows),
                 f"{ours.us:.1f}",
-                f"{point.arms['bare'].us:.1f}",
                 f"{stock.us:.1f}",
                 f"{point.ratio:.2f}x",
                 f"{point.floor_share:.0%}",
                 f"{ours.error:.2%}",
                 f"{stock.error:.2%}",
+                f"{point.adapter_us:+.1f}",
             )
         console.print(table)
     console.print(f"Stock time over ours, as a geometric mean: {result.mean_ratio:.2f}x")

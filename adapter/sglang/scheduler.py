@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
-from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.managers import scheduler
 from tqdm import tqdm
 
@@ -33,7 +33,7 @@ def _leave_dense_layers() -> None:
     def get_quant_method(config: Any, layer: Any, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
             return UnquantizedLinearMethod()
-        return None if isinstance(layer, RadixAttention) else stock(config, layer, prefix)
+        return stock(config, layer, prefix) if isinstance(layer, FusedMoE) else None
 
     Mxfp4Config.get_quant_method = get_quant_method
 

@@ -66,10 +66,10 @@ def test_a_failed_demo_shows_the_models_text_as_text_and_is_status_1():
 
 
 def test_the_benchmarks_table_has_time_ratio_floor_and_error():
-    arms = {"ours": Arm(20.0, 0.046), "bare": Arm(19.5, 0.046), "stock": Arm(30.0, 0.044)}
-    point = Point(96, 10.0, 0.5, 1.5, arms)
+    arms = {"ours": Arm(20.0, 0.046), "stock": Arm(30.0, 0.044)}
+    point = Point(96, 10.0, 0.5, 1.5, arms, 0.1)
     shape = ShapeResult("v41-tp4", "fp8", "Peer", 1.004, Ceilings(1, 1, 1), [point])
     timed = BenchResult(True, "H100", {"vllm": "0.36.0"}, 1.5, [shape])
     with mock.patch("dsv41_moe.adapter.bench.run.run_bench", return_value=timed):
         lines = [line.split() for line in run("bench").stdout.splitlines()]
-    assert ["96", "20.0", "19.5", "30.0", "1.50x", "50%", "4.60%", "4.40%"] in lines
+    assert ["96", "20.0", "30.0", "1.50x", "50%", "4.60%", "4.40%", "+0.1"] in lines
