@@ -60,11 +60,9 @@ class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
         w2: torch.Tensor,
         topk_weights: torch.Tensor,
         topk_ids: torch.Tensor,
-        expert_map: torch.Tensor | None,
         **_: Any,
     ) -> None:
-        experts, workspace, schedule, *_rest = self._layer.converted(w1, w2)
-        experts(hidden_states, topk_ids, topk_weights, expert_map, output, workspace, plan=schedule)
+        self._layer.run(hidden_states, topk_ids, topk_weights, output, (w1, w2))
 
 
 class Dsv41Method(mxfp4.FusedMoEMethodBase):
