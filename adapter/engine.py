@@ -1,19 +1,26 @@
 """What our commands need of a serving engine."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
 from dsv41_moe.adapter.drift.target import Target
-from dsv41_moe.adapter.settings import SWITCH, Settings
+from dsv41_moe.adapter.settings import SWITCH, Settings, read_settings
 from dsv41_moe.adapter.status import LayerReport, ModelReport
 
 ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACKEND": "reference"}
 """The variables under which any engine runs with no GPU."""
+
+
+def where_it_runs() -> dict[str, bool]:
+    """In an engine's process: whether it has a `gpu`, and whether it can capture `graphs`."""
+    gpu = os.environ.get("TRITON_INTERPRET") != "1"
+    return {"gpu": gpu, "graphs": gpu and read_settings().backend == "auto"}
 
 
 class Generation(NamedTuple):
@@ -21,6 +28,23 @@ class Generation(NamedTuple):
     prompt_logprobs: list[float]
     """Of each token of the prompt but the first."""
     ranks: list[ModelReport]
+
+
+class Serving(NamedTuple):
+    """A server for one request at a time, of at most `tokens` tokens."""
+
+    model: str
+    ranks: int
+    expert_parallel: bool
+    tokens: int
+    gpu: bool
+    graphs: bool
+    flags: tuple[str, ...] = ()
+    """The engine's own, which come last."""
+
+    @property
+    def splits_experts(self) -> bool:
+        return self.expert_parallel and self.ranks > 1
 
 
 @dataclass(frozen=True)
@@ -94,13 +118,22 @@ class LoadedLayer(NamedTuple):
 
 
 class Engine(Protocol):
-    """An engine's driver. All but `environment` must run in a process that has that environment."""
+    """An engine's driver. The methods from `generate` on need a process with its environment."""
 
     name: str
     target: Target
 
     def environment(self, *, gpu: bool) -> dict[str, str]:
         """Variables for a process that runs the engine; a refusal if it is not installed."""
+
+    def probed_server(self, serving: Serving) -> list[str]:
+        """A module and its flags, which start the engine's server with a probe in each rank."""
+
+    def completion(self, prompt: list[int], count: int, salt: str) -> tuple[str, object]:
+        """The path and the body of a request that streams `count` greedy tokens."""
+
+    def read_event(self, event: Any, tokens: int) -> tuple[int, str]:
+        """After an event of a stream that had `tokens`, how many it has, and any error."""
 
     def generate(
         self, model: Path, prompt: Sequence[int], count: int, *, tensor_parallel: int = 1

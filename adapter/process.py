@@ -4,8 +4,9 @@ import multiprocessing
 import os
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -26,20 +27,14 @@ def _enter(environment: Mapping[str, str], log: Path) -> None:
         os.dup2(file.fileno(), 2)
 
 
-def run_apart(
-    environment: Mapping[str, str],
-    function: Callable[Arguments, Result],
-    *args: Arguments.args,
-    **kwargs: Arguments.kwargs,
-) -> Result:
-    """`function`'s result from a fresh Python, whose output is kept only if it fails."""
+@contextmanager
+def kept_on_failure() -> Iterator[Path]:
+    """A file for a log. An error that is not a refusal keeps it, and says where it is."""
     with tempfile.NamedTemporaryFile(prefix="dsv41-moe-", suffix=".log", delete=False) as file:
         log = Path(file.name)
-    spawn = multiprocessing.get_context("spawn")
     keep = False
     try:
-        with ProcessPoolExecutor(1, spawn, _enter, (environment, log)) as executor:
-            return executor.submit(function, *args, **kwargs).result()
+        yield log
     except Refusal:
         raise
     except Exception as error:
@@ -50,3 +45,18 @@ def run_apart(
     finally:
         if not keep:
             log.unlink()
+
+
+def run_apart(
+    environment: Mapping[str, str],
+    function: Callable[Arguments, Result],
+    *args: Arguments.args,
+    **kwargs: Arguments.kwargs,
+) -> Result:
+    """`function`'s result from a fresh Python, whose output is kept only if it fails."""
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        kept_on_failure() as log,
+        ProcessPoolExecutor(1, spawn, _enter, (environment, log)) as pool,
+    ):
+        return pool.submit(function, *args, **kwargs).result()

@@ -21,6 +21,10 @@ _ON = ("1", "true", "on", "yes")
 _SERVICE_LINK = re.compile(r"_(PORT(_\d+_[A-Z]+(_[A-Z]+)?)?|SERVICE_HOST|SERVICE_PORT(_\w+)?)$")
 
 
+def _variable(field: str) -> str:
+    return f"{SWITCH}_{field.upper()}"
+
+
 def _flag(text: str) -> bool:
     if text.lower() not in _ON + OFF:
         raise ValueError
@@ -41,6 +45,7 @@ def _form(description: str, parse: Callable[[str], Any] | None = None, **bounds:
 class Settings(msgspec.Struct, frozen=True):
     """A field `name` is read from DSV41_MOE_NAME. An empty path or list leaves it to us."""
 
+    strict: Annotated[int, _form("0, 1 or 2", ge=0, le=2)] = 1
     precision: Annotated[Literal["auto", "fp8", "bf16"], _form("auto, fp8 or bf16")] = "auto"
     backend: Annotated[Literal["auto", "reference"], _form("auto or reference")] = "auto"
     scratch_mb: Annotated[int, _form("a whole number of MiB from 1 to 65536", ge=1, le=65536)] = (
@@ -53,6 +58,9 @@ class Settings(msgspec.Struct, frozen=True):
         tuple[notation.Override, ...], _form(notation.TABLE, notation.parse_table)
     ] = ()
     tune: Annotated[bool, _form("1 or 0", _flag)] = False
+
+    def variables(self) -> dict[str, Any]:
+        return {_variable(name): value for name, value in msgspec.structs.asdict(self).items()}
 
     def first_precision(self, trained_with_fp8: bool) -> Precision:
         """What a layer gets, unless its weights turn out not to fit it."""
@@ -78,7 +86,7 @@ def enabled(environment: Mapping[str, str] = os.environ) -> bool:
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     """The settings, or a refusal that names the first variable that is misspelt or malformed."""
-    fields = {f"{SWITCH}_{field.name.upper()}": field for field in msgspec.structs.fields(Settings)}
+    fields = {_variable(field.name): field for field in msgspec.structs.fields(Settings)}
     values = {}
     for name, typed in sorted(environment.items()):
         if not name.startswith(f"{SWITCH}_") or not unquoted(typed) or _SERVICE_LINK.search(name):

@@ -1,18 +1,23 @@
 """The commands and their options. Each imports its work when it runs, so that help is quick."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
 import typer
 
 from dsv41_moe.adapter import notation
-from dsv41_moe.adapter.cli.engines import EngineName, deployment, driver
+from dsv41_moe.adapter.cli.engines import EngineName, default_address, deployment, driver
 from dsv41_moe.adapter.planning.launch import Launch
 from dsv41_moe.adapter.settings import parsed, read_settings
 from dsv41_moe.kernels.refusal import Refusal
+
+if TYPE_CHECKING:
+    from dsv41_moe.adapter.gates.setup import Subject
 
 app = typer.Typer(
     help="Fast MXFP4 mixture-of-experts kernels for vLLM and SGLang.",
@@ -136,6 +141,105 @@ def plan(
         launch = Launch(tp, ep, spec_tokens, max_tokens, max_requests, batches)
         result = run_plan(deployment(engine, model, launch), read_settings())
     _finish(result, show_plan, as_json)
+
+
+@app.command()
+def status(
+    url: Annotated[
+        str | None,
+        typer.Argument(help="The server's address.", show_default="the engine's on this host"),
+    ] = None,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what a running server has done, for each rank and layer."""
+    with _no_traceback(as_json):
+        from dsv41_moe.adapter.cli.show_proof import show_status
+        from dsv41_moe.adapter.status.scrape import metrics_url, run_status
+
+        typed = default_address(engine) if url is None else url
+        result = run_status(parsed("URL", typed, metrics_url, "an http or https address"))
+    _finish(result, show_status, as_json)
+
+
+ServedArgument = Annotated[str | None, typer.Argument(help=MODEL_HELP, show_default="the demo's")]
+TapeOption = Annotated[
+    Path | None, typer.Option(help="A JSON file of token ids.", show_default="built in")
+]
+ArgsOption = Annotated[str, typer.Option(help="More flags for the engine's server, as one string.")]
+
+
+def _subject(
+    engine: EngineName | None, model: str | None, tp: int, ep: bool, args: str
+) -> "Subject":
+    from dsv41_moe.adapter.gates.setup import Subject
+    from dsv41_moe.adapter.preflight.plan import run_plan
+
+    flags = parsed("--engine-args", f"'{args}'", shlex.split, "flags as a shell would read them")
+    if model is not None:  # refuse in seconds what a server would refuse in minutes
+        run_plan(deployment(engine, model, Launch(tp, ep)), read_settings())
+    return Subject(driver(engine), model, tp, ep, flags)
+
+
+@app.command()
+def gate(
+    model: ServedArgument = None,
+    engine: EngineOption = None,
+    tp: TpOption = 1,
+    ep: EpOption = False,
+    tape: TapeOption = None,
+    engine_args: ArgsOption = "",
+    as_json: JsonOption = False,
+) -> None:
+    """Prove on a real server that our kernels run, that they repeat, and that a fault stops it."""
+    with _no_traceback(as_json):
+        from dsv41_moe.adapter.gates.tape import read_tape
+
+        settings, tokens = read_settings(), read_tape(tape)
+        from dsv41_moe.adapter.cli.show_proof import show_gate
+        from dsv41_moe.adapter.gates.gate import run_gate
+
+        result = run_gate(_subject(engine, model, tp, ep, engine_args), tokens, settings, _progress)
+    _finish(result, show_gate, as_json)
+
+
+class Against(StrEnum):
+    BATCH = "batch"
+    REFERENCE = "reference"
+    STOCK = "stock"
+
+
+@app.command()
+def diff(
+    model: ServedArgument = None,
+    against: Annotated[
+        Against,
+        typer.Option(
+            help="What to compare a single-token walk on our kernels with.", case_sensitive=False
+        ),
+    ] = Against.BATCH,
+    position: Annotated[int, typer.Option(min=0, max=63, help="The token, from 0.")] = 5,
+    tolerance: Annotated[
+        float, typer.Option(min=0, help="The relative error that does not count as divergent.")
+    ] = 0,
+    engine: EngineOption = None,
+    tp: TpOption = 1,
+    ep: EpOption = False,
+    tape: TapeOption = None,
+    engine_args: ArgsOption = "",
+    as_json: JsonOption = False,
+) -> None:
+    """Compute a token in two ways, and name the first stage at which they differ."""
+    with _no_traceback(as_json):
+        from dsv41_moe.adapter.gates.tape import read_tape
+
+        settings, tokens = read_settings(), read_tape(tape).up_to(position)
+        from dsv41_moe.adapter.cli.show_proof import show_diff
+        from dsv41_moe.adapter.gates.diff import run_diff
+
+        subject = _subject(engine, model, tp, ep, engine_args)
+        result = run_diff(subject, tokens, against.value, tolerance, settings, _progress)
+    _finish(result, show_diff, as_json)
 
 
 @app.command()

@@ -34,3 +34,7 @@ def deployment(name: EngineName | None, model: str, launch: Launch) -> "Deployme
     from dsv41_moe.adapter.vllm import defaults as vllm
 
     return Deployment(model, (sglang if _is_sglang(name) else vllm).DEFAULTS, launch)
+
+
+def default_address(name: EngineName | None) -> str:
+    return f"127.0.0.1:{30000 if _is_sglang(name) else 8000}"

@@ -29,12 +29,12 @@ _HEADINGS = (
 )
 
 
-def _console() -> Console:
+def plain_console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def show_demo(result: "DemoResult") -> None:
-    console = _console()
+    console = plain_console()
     console.print(result.summary)
     if result.text is not None:
         console.print(f"prompt:       {result.prompt!r}\ntext:         {result.text!r}")
@@ -45,7 +45,7 @@ def show_demo(result: "DemoResult") -> None:
 
 
 def show_check(result: "CheckResult") -> None:
-    console = _console()
+    console = plain_console()
     for check in result.checks:
         status = check.status if check.ok else check.status.upper()
         console.print(f"{check.name:<9}{status:<9}{check.detail}")
@@ -56,7 +56,7 @@ def show_check(result: "CheckResult") -> None:
 
 
 def show_pin(result: "PinResult") -> None:
-    console = _console()
+    console = plain_console()
     for probe in result.probes:
         console.print(f"{probe}: {probe.precision}, error {probe.error:.2%}")
     console.print(f"{len(result.differences)} symbols differ from the newest built-in pin.")
@@ -67,7 +67,7 @@ def show_pin(result: "PinResult") -> None:
 
 
 def show_plan(result: "PlanResult") -> None:
-    console = _console()
+    console = plain_console()
     for plan in result.geometries:
         console.print(f"{plan.role}: {plan.summary()}")
         for label, text in (
@@ -81,7 +81,7 @@ def show_plan(result: "PlanResult") -> None:
 
 
 def show_bench(result: "BenchResult") -> None:
-    console = _console()
+    console = plain_console()
     console.print(", ".join([result.gpu, *(" ".join(pair) for pair in result.versions.items())]))
     for shape in result.shapes:
         console.print(

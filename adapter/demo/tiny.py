@@ -14,7 +14,8 @@ _CANDIDATES, _PROMPT_TOKENS, _NEW_TOKENS = 128, 12, 6
 _GAINS = {"router.weight": 3.0, "gate_up_proj": 2.0, "lm_head.weight": 3.0, "o_proj.weight": 0.5}
 
 
-def write_tiny(folder: Path) -> DemoModel:
+def write_tiny(folder: Path, ranks: int = 1) -> DemoModel:
+    cache_heads = max(2, ranks)  # gpt-oss needs one for each rank
     config = GptOssConfig(
         architectures=["GptOssForCausalLM"],
         num_hidden_layers=2,
@@ -22,8 +23,8 @@ def write_tiny(folder: Path) -> DemoModel:
         num_experts_per_tok=4,
         hidden_size=256,
         intermediate_size=160,
-        num_attention_heads=4,
-        num_key_value_heads=2,
+        num_attention_heads=2 * cache_heads,
+        num_key_value_heads=cache_heads,
         head_dim=64,
         sliding_window=32,  # past the answer: SGLang's Triton decode sees one token too few
         swiglu_limit=7.0,

@@ -1,12 +1,14 @@
 """The checks that come before any patch. Each returns what it found, or raises a refusal."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
-from dsv41_moe.adapter.drift.build import verify_kernels
+from dsv41_moe.adapter.drift.build import kernels_fingerprint, verify_kernels
 from dsv41_moe.adapter.drift.pin import Pin, built_in_pins, read_pin
 from dsv41_moe.adapter.drift.target import Installed, Target
 from dsv41_moe.adapter.settings import SWITCH, WAY_BACK, Settings
@@ -37,7 +39,7 @@ def _listed(differences: list[str]) -> str:
 
 class Inspection:
     def __init__(self, target: Target, settings: Settings) -> None:
-        self.target = target
+        self.target, self.settings = target, settings
         self._pin_path = settings.pin
         self.findings: dict[str, str] = {}
         self.checks: dict[str, Callable[[], str]] = {
@@ -57,6 +59,15 @@ class Inspection:
     def summary(self) -> str:
         self.verify()
         return f"{self.findings['pin']}; {self.findings['kernels']}"
+
+    def identity(self) -> dict[str, str]:
+        """What must be the same in each of a server's processes. A pin's path need not be."""
+        symbols = hashlib.sha256(ascii(sorted(self._pin.symbols.items())).encode()).hexdigest()
+        return {name: str(value) for name, value in self.settings.variables().items()} | {
+            f"{SWITCH}_PIN": f"a pin of {self._pin.version} with the symbols {symbols[:12]}",
+            "the plugin's version": version("dsv41-moe"),
+            "the kernels' fingerprint": kernels_fingerprint(),
+        }
 
     @cached_property
     def _installed(self) -> Installed:
@@ -110,11 +121,11 @@ class Inspection:
         return f"{len(self._pin.symbols)} symbols are as pinned"
 
     def _triton(self) -> str:
-        pin, version = self._pin, triton_version()
-        if not pin.allows_triton(version):
+        pin, release = self._pin, triton_version()
+        if not pin.allows_triton(release):
             raise Refusal(
-                f"Triton is {version}",
+                f"Triton is {release}",
                 f"a release that our kernels passed on: {pin.triton}",
                 f"install one, {_PIN_IT} on a Hopper GPU, or {WAY_BACK}",
             )
-        return f"Triton {version} is within {pin.triton}"
+        return f"Triton {release} is within {pin.triton}"

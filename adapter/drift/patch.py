@@ -1,13 +1,15 @@
 """Hooks around an engine's functions: checked first, applied as a whole, and undone at will."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import update_wrapper
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial, reduce, update_wrapper
 from pkgutil import resolve_name
 from types import MethodType
 from typing import Any
 from unittest import mock
 
+from dsv41_moe.adapter.drift.imports import after_import
 from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.target import Target
 from dsv41_moe.adapter.settings import WAY_BACK, Settings
@@ -33,35 +35,70 @@ class Around:
         return self if instance is None else MethodType(self, instance)
 
 
+def _around(symbol: str, hook: Function) -> AbstractContextManager[object]:
+    """A `module:name` is found even while the module's import has yet to return."""
+    module, colon, path = symbol.partition(":")
+    if not colon:
+        return mock.patch(symbol, Around(resolve_name(symbol), hook))
+    *owners, name = path.split(".")
+    owner = reduce(getattr, owners, sys.modules[module])
+    return mock.patch.object(owner, name, Around(getattr(owner, name), hook))
+
+
 class Patch:
     """The target's hooks are imported only once the checks have passed."""
 
     def __init__(self, target: Target, settings: Settings) -> None:
         self.inspection = Inspection(target, settings)
-        self._settings = settings
         self._applied: ExitStack | None = None
 
+    @property
+    def applied(self) -> bool:
+        return self._applied is not None
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        self.inspection.verify()
+        try:
+            yield
+        except Exception as error:
+            raise Refusal(
+                f"its patch for {self.inspection.target.title} failed to load: {error!r}",
+                "a whole installation of the plugin and of the engine",
+                f"install them again, or {WAY_BACK}",
+            ) from error
+
     def apply(self) -> None:
-        checked, target = self.inspection.summary(), self.inspection.target
+        """Hook the expert layers."""
         if self._applied:
             return
-        with ExitStack() as stack:
-            try:
-                hooks: Hooks = resolve_name(target.hooks)(self._settings, checked)
-                for symbol, hook in hooks.items():
-                    stack.enter_context(mock.patch(symbol, Around(resolve_name(symbol), hook)))
-            except Exception as error:
-                raise Refusal(
-                    f"its patch for {target.title} failed to load: {error!r}",
-                    "a whole installation of the plugin and of the engine",
-                    f"install them again, or {WAY_BACK}",
-                ) from error
+        with self._loading(), ExitStack() as stack:
+            hooks: Hooks = resolve_name(self.inspection.target.hooks)(self.inspection)
+            for symbol, hook in hooks.items():
+                stack.enter_context(_around(symbol, hook))
             self._applied = stack.pop_all()
 
     def undo(self) -> None:
         if self._applied:
             self._applied.close()
         self._applied = None
+
+    def apply_to_serving(self) -> None:
+        """Hook the engine's other parts for good, each as this process imports it, if it does."""
+        for source, modules in self.inspection.target.serving_hooks.items():
+            hooks = cache(partial(self._hooks_from, source))
+            for module in modules:
+                after_import(module, partial(self._hook_module, module, hooks))
+
+    def _hooks_from(self, source: str) -> Hooks:
+        hooks: Hooks = resolve_name(source)(self.inspection)
+        return hooks
+
+    def _hook_module(self, module: str, hooks: Callable[[], Hooks]) -> None:
+        with self._loading():
+            for symbol, hook in hooks().items():
+                if symbol.startswith(f"{module}:"):
+                    _around(symbol, hook).__enter__()
 
 
 @contextmanager

@@ -33,27 +33,32 @@ class Startup:
         self._holds_mxfp4 = holds_mxfp4
         self._patch: Patch | None = None
         self._barred: Refusal | None = None
-        self._applied = False
+        self._strict = 1
         self._watch = ExitStack()
         after_import(_TORCH_MODULES, self._watch_torch)
 
     def check(self) -> None:
-        """Raise a bad setting's refusal, and remember that of any other check."""
+        """Raise a bad setting's refusal. Below level 2, only remember that of any other check."""
         if self._patch or self._barred or not enabled():
             return
-        patch = Patch(self._target, read_settings())
+        settings = read_settings()
+        patch, self._strict = Patch(self._target, settings), settings.strict
         try:
             patch.inspection.verify()
         except Refusal as refusal:
+            if self._strict == 2:
+                raise
             self._barred = refusal
-            logger.warning("dsv41-moe will refuse MXFP4 experts, since %s.", refusal.found)
+            fate = "refuse MXFP4 experts" if self._strict else "leave every layer to the engine"
+            logger.warning("dsv41-moe will %s, since %s.", fate, refusal.found)
         else:
             self._patch = patch
+            patch.apply_to_serving()
 
     def patch(self) -> bool:
         """Check and patch now. Returns whether this call put the patch in place."""
         fresh = self._settle()
-        if self._applied:
+        if self._patch:
             self._watch.close()
         return fresh
 
@@ -76,14 +81,13 @@ class Startup:
 
     def _settle(self) -> bool:
         self.check()
-        if self._applied or not self._patch:
+        if not self._patch or self._patch.applied:
             return False
         self._patch.apply()
-        self._applied = True
         return True
 
     def _refuse_if(self, mxfp4: Callable[[], bool]) -> None:
-        if self._barred and mxfp4():
+        if self._barred and self._strict and mxfp4():
             raise copy(self._barred)
 
     def _watch_torch(self) -> None:

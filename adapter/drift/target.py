@@ -3,7 +3,7 @@
 import hashlib
 import runpy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -39,7 +39,9 @@ class Target:
     symbols: Mapping[str, Sequence[str]]
     """By module, the functions, classes and methods that we patch or rely on."""
     hooks: str
-    """Names the function that gives the hooks, from the settings and what the checks found."""
+    """Names the function that gives the hooks on expert layers, from an Inspection."""
+    serving_hooks: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """More such functions. Each applies in a process once it has imported one of these modules."""
     empty_list_allows_all: bool = False
 
     def dotted_names(self) -> list[str]:

@@ -7,11 +7,14 @@ from importlib.metadata import version
 import torch
 
 from dsv41_moe.adapter.drift.build import kernels_fingerprint
+from dsv41_moe.adapter.drift.inspection import triton_version
 from dsv41_moe.adapter.layer.claim import LayerSpec, claim, naming, refusal
-from dsv41_moe.adapter.layer.obstacles import RELOADING, UNCONVERTED, Obstacle
+from dsv41_moe.adapter.layer.obstacles import RELOADING, UNCONVERTED, Obstacle, uncovered
 from dsv41_moe.adapter.layer.runtime import Prepared, Runtime
+from dsv41_moe.adapter.notation import format_sizes
+from dsv41_moe.adapter.planning.graphs import cover
 from dsv41_moe.adapter.settings import SWITCH
-from dsv41_moe.adapter.status import LayerReport, ModelReport
+from dsv41_moe.adapter.status import LayerReport
 from dsv41_moe.kernels.moe import Checkpoint, Experts
 from dsv41_moe.kernels.moe.mxfp4 import NAN_SCALE
 from dsv41_moe.kernels.plans import Precision
@@ -29,7 +32,11 @@ class Layer:
     def __init__(self, spec: LayerSpec, runtime: Runtime) -> None:
         claim(spec, runtime.settings)
         with naming(spec.name):  # what cannot be planned is refused before the weights load
-            runtime.plan(spec, runtime.settings.first_precision(spec.trained_with_fp8))
+            plan = runtime.plan(spec, runtime.settings.first_precision(spec.trained_with_fp8))
+        if runtime.settings.strict == 2:
+            graphs = cover(spec.limits, runtime.settings.graph_bs).rows
+            if rows := sorted(graphs.intersection(plan.dropped).union(plan.uncovered_rows)):
+                raise refusal(spec.name, uncovered(format_sizes(rows)))
         self.spec = spec
         self._runtime = runtime
         self._converted: Prepared | None = None
@@ -144,7 +151,14 @@ class Layer:
     def report(self) -> LayerReport:
         experts = self.converted().experts
         size = sum(tensor.nbytes for tensor in experts.tensors().values())
-        return LayerReport(self.spec.name, experts.precision, experts.backend, size, *self._seconds)
+        precision, backend = experts.precision, experts.backend
+        compiler = f"Triton {triton_version()}"
+        if backend == "reference":
+            compiler = f"torch {torch.__version__}"
+        numeric_class = f"{precision}, {backend}, kernels {kernels_fingerprint()}, {compiler}"
+        return LayerReport(
+            self.spec.name, experts.tag, precision, backend, numeric_class, size, *self._seconds
+        )
 
     def constants(self) -> str:
         """All that makes this layer's code differ from another's, as far as it is known yet."""
@@ -153,14 +167,6 @@ class Layer:
             return repr((spec.geometry("bf16"), spec.activation, settings.precision))
         experts = self._converted.experts
         return repr((self._converted.key, spec.activation, experts.backend))
-
-
-def audit(model: str, layers: Sequence[Layer], layers_total: int) -> ModelReport:
-    """Report on a loaded model, or refuse it if a claimed layer was not converted."""
-    prepared = [layer.converted() for layer in layers]
-    scratch = sum(workspace.scratch.nbytes for workspace in {each.workspace for each in prepared})
-    plans = list({id(each.plan): each.plan for each in prepared}.values())
-    return ModelReport(model, [layer.report() for layer in layers], layers_total, scratch, plans)
 
 
 def cache_key(layers: Sequence[Layer]) -> dict[str, object]:

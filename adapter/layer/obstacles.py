@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dsv41_moe.adapter.settings import SWITCH
 from dsv41_moe.kernels.plans import GROUP
 
 
@@ -24,6 +25,12 @@ UNCONVERTED = Obstacle(
     "weights that went through the engine's post-load step, and were not replaced since",
     "load the model with one of the engine's own load formats",
 )
+OTHER_FORMAT = Obstacle(
+    "its experts are not MXFP4",
+    f"every expert layer on our kernels, under {SWITCH}_STRICT=2",
+    f"unset {SWITCH}_STRICT",
+)
+HOSTS = "ranks on several hosts, which cannot share a fault word"
 OWN_SWIGLU = Obstacle("its SwiGLU has an alpha or beta of its own", "SwiGLU with a limit at most")
 
 
@@ -34,6 +41,14 @@ def mode(name: str, remedy: str) -> Obstacle:
 def modes(*table: tuple[object, str, str]) -> Iterator[Obstacle]:
     """For each mode that is on. A row is whether it is, its name, and how to turn it off."""
     return (mode(name, remedy) for active, name, remedy in table if active)
+
+
+def uncovered(rows: str) -> Obstacle:
+    return Obstacle(
+        f"its graphs of {rows} rows have no plan of their own",
+        f"a plan for each graph, under {SWITCH}_STRICT=2",
+        f"unset {SWITCH}_GRAPH_BS, raise {SWITCH}_SCRATCH_MB",
+    )
 
 
 def activation(name: str) -> Obstacle:

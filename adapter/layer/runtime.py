@@ -1,7 +1,8 @@
-"""What the layers of a process share: the settings, the plans, and a scratch for each device."""
+"""What the layers of a process share: settings, plans, a ledger, and a scratch for each device."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from itertools import count
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -11,9 +12,31 @@ from dsv41_moe.adapter.layer.claim import LayerSpec
 from dsv41_moe.adapter.notation import Override
 from dsv41_moe.adapter.planning import LayerPlan, plan_layer
 from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.adapter.status.ledger import FAULT, MAX_LAYERS, Ledger, counters_at
 from dsv41_moe.adapter.tuning import race, tables
 from dsv41_moe.kernels.moe import Experts, LayerKey, Workspace
 from dsv41_moe.kernels.plans import Precision, Schedule
+from dsv41_moe.kernels.refusal import Refusal
+
+_PORTABLE_AND_MAPPED = 3
+
+
+@cache  # for good: a captured graph may outlive its layers
+def _words(ledger: Ledger, for_gpu: bool) -> torch.Tensor:
+    """A ledger as a tensor that kernels can write to."""
+    with torch.inference_mode(False):
+        words = torch.frombuffer(ledger.words, dtype=torch.int64)
+    if for_gpu:
+        runtime = torch.cuda.cudart()
+        if error := int(
+            runtime.cudaHostRegister(words.data_ptr(), words.nbytes, _PORTABLE_AND_MAPPED)
+        ):
+            raise Refusal(
+                f"the GPU cannot map host memory: CUDA error {error}",
+                "page-locked memory for the counters and the fault word",
+                "turn confidential computing off",
+            )
+    return words
 
 
 class Prepared(NamedTuple):
@@ -31,6 +54,11 @@ class Runtime:
         self._workspaces: WeakValueDictionary[torch.device, Workspace] = WeakValueDictionary()
         self._tuned: dict[tables.TableKey, tuple[Override, ...]] = {}
         self._plan = cache(plan_layer)
+        self._tags = count()
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger.create()
 
     def plan(
         self, spec: LayerSpec, precision: Precision, tuned: tuple[Override, ...] = ()
@@ -41,7 +69,7 @@ class Runtime:
     def prepare(
         self, spec: LayerSpec, experts: Experts, expert_map: torch.Tensor | None
     ) -> Prepared:
-        """Plan a converted layer, reserve its scratch, and compile its kernels."""
+        """Plan a converted layer, reserve its scratch, compile its kernels, and start its count."""
         workspace, key = self._workspace(experts.device), experts.layer.key(expert_map)
         plan = self.plan(spec, experts.precision)
         if experts.backend != "reference":
@@ -50,7 +78,16 @@ class Runtime:
             plan = self.plan(spec, experts.precision, self._tuned_plans(table, run))
         schedule = plan.schedule()
         experts.warm(schedule.chunk, workspace, expert_map, schedule.plans)
+        self._enter_in_ledger(experts, workspace)
         return Prepared(experts, workspace, schedule, expert_map, key, plan)
+
+    def _enter_in_ledger(self, experts: Experts, workspace: Workspace) -> None:
+        experts.tag = next(self._tags)
+        if experts.tag >= MAX_LAYERS:
+            raise Refusal("it is one too many", f"{MAX_LAYERS} in a process", "restart the process")
+        words = _words(self.ledger, experts.device.type == "cuda")
+        experts.counters = words[counters_at(experts.tag)]
+        workspace.fault = words[FAULT : FAULT + 1].view(torch.int32)[:1]
 
     def _tuned_plans(
         self, key: tables.TableKey, run: Callable[[], list[Override]]

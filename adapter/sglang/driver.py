@@ -6,8 +6,18 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from dsv41_moe.adapter.engine import ON_A_CPU, Generation, LayerShape, LoadedLayer, Rank, Weights
-from dsv41_moe.adapter.settings import SWITCH, Settings
+from dsv41_moe.adapter.engine import (
+    ON_A_CPU,
+    Generation,
+    LayerShape,
+    LoadedLayer,
+    Rank,
+    Serving,
+    Weights,
+    where_it_runs,
+)
+from dsv41_moe.adapter.server import as_flags
+from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.sglang.target import SGLANG
 
 _EVERYWHERE = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -19,8 +29,8 @@ _SPARE_TOKENS = 64
 """SGLang keeps some of a context and of the cache for itself."""
 
 
-def engine_arguments(tokens: int) -> dict[str, Any]:
-    """Arguments that start a small model quickly, for one request of `tokens` tokens."""
+def engine_arguments(tokens: int, *, gpu: bool, graphs: bool) -> dict[str, Any]:
+    """Arguments that start a model quickly, for one request of `tokens` tokens."""
     arguments: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "context_length": tokens + _SPARE_TOKENS,
@@ -32,11 +42,13 @@ def engine_arguments(tokens: int) -> dict[str, Any]:
         "grammar_backend": "none",
         "log_level": "info",
     }
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if not gpu:
         return arguments | {"device": "cpu", "disable_overlap_schedule": True}
-    if os.environ.get(f"{SWITCH}_BACKEND") == "reference":
-        return arguments | {"disable_cuda_graph": True}
-    return arguments
+    return arguments if graphs else arguments | {"disable_cuda_graph": True}
+
+
+def _greedy(count: int) -> dict[str, Any]:
+    return {"temperature": 0, "max_new_tokens": count, "ignore_eos": True}
 
 
 class Sglang:
@@ -47,17 +59,40 @@ class Sglang:
         SGLANG.folder()
         return _EVERYWHERE | ({} if gpu else _ON_A_CPU)
 
+    def probed_server(self, serving: Serving) -> list[str]:
+        arguments = engine_arguments(serving.tokens, gpu=serving.gpu, graphs=serving.graphs) | {
+            "model_path": serving.model,
+            "tp_size": serving.ranks,
+            "ep_size": serving.ranks if serving.splits_experts else 1,
+            "enable_metrics": True,
+            "skip_server_warmup": True,
+            "sleep_on_idle": True,
+            "disable_prefill_cuda_graph": True,
+            "enforce_disable_flashinfer_allreduce_fusion": True,  # it hides a join in a norm
+        }
+        return ["dsv41_moe.adapter.sglang.rig", *as_flags(arguments), *serving.flags]
+
+    def completion(self, prompt: list[int], count: int, salt: str) -> tuple[str, object]:
+        body = {"input_ids": prompt, "sampling_params": _greedy(count)}
+        return "/generate", body | {"extra_key": salt, "stream": True}
+
+    def read_event(self, event: Any, tokens: int) -> tuple[int, str]:
+        if "error" in event:
+            return tokens, event["error"]["message"]
+        about = event["meta_info"]
+        return about["completion_tokens"], (about["finish_reason"] or {}).get("message", "")
+
     def generate(
         self, model: Path, prompt: Sequence[int], count: int, *, tensor_parallel: int = 1
     ) -> Generation:
         from dsv41_moe.adapter.sglang.scheduler import ReportingEngine
 
-        arguments = engine_arguments(len(prompt) + count)
+        arguments = engine_arguments(len(prompt) + count, **where_it_runs())
         engine = ReportingEngine(model_path=str(model), tp_size=tensor_parallel, **arguments)
         try:
             result = engine.generate(
                 input_ids=list(prompt),
-                sampling_params={"temperature": 0, "max_new_tokens": count, "ignore_eos": True},
+                sampling_params=_greedy(count),
                 return_logprob=True,
                 logprob_start_len=0,
             )

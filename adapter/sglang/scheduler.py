@@ -1,10 +1,8 @@
 """The scheduler process of an engine that our commands start, which says what it converted."""
 
-import os
 import threading
 from typing import Any
 
-import msgspec
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
@@ -14,13 +12,12 @@ from sglang.srt.managers import scheduler
 from tqdm import tqdm
 
 from dsv41_moe.adapter.drift.inspection import PLUGIN_NAME
-from dsv41_moe.adapter.settings import enabled
-from dsv41_moe.adapter.sglang import audit
-from dsv41_moe.adapter.status import ModelReport
+from dsv41_moe.adapter.engine import where_it_runs
+from dsv41_moe.adapter.status import ModelReport, ranks
 
 
 def install_stand_ins() -> None:
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if not where_it_runs()["gpu"]:
         from dsv41_moe.adapter.sglang import cpu
 
         cpu.install()
@@ -42,8 +39,7 @@ def _report_when_ready() -> None:
     stock = scheduler.Scheduler.get_init_info
 
     def get_init_info(self: Any) -> Any:
-        report = audit.report(self.tp_worker.model_runner.model) if enabled() else None
-        return stock(self) | {PLUGIN_NAME: msgspec.to_builtins(report)}
+        return stock(self) | {PLUGIN_NAME: ranks.gather()}
 
     scheduler.Scheduler.get_init_info = get_init_info
 
@@ -65,5 +61,5 @@ class ReportingEngine(Engine):
 
     def reports(self) -> list[ModelReport]:
         """One for each rank, or none if the plugin is turned off."""
-        found = (info[PLUGIN_NAME] for info in self._scheduler_init_result.scheduler_infos)
-        return msgspec.convert(list(filter(None, found)), list[ModelReport])
+        reports = self._scheduler_init_result.scheduler_infos[0][PLUGIN_NAME]
+        return [report.models[0] for report in reports]

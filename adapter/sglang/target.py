@@ -9,6 +9,9 @@ LAYER = f"{_MOE}.fused_moe_triton.layer"
 POOL = f"{_MOE}.moe_runner.base"
 QUANTIZATION = "sglang.srt.layers.quantization"
 RUNNER = f"{_EXECUTOR}.model_runner"
+SCHEDULER = "sglang.srt.managers.scheduler"
+STREAMER = "sglang.srt.managers.scheduler_components.output_streamer"
+TOKENIZER = "sglang.srt.managers.tokenizer_manager"
 
 _SYMBOLS = {
     # The layer, its loader and the order of its shards
@@ -66,6 +69,25 @@ _SYMBOLS = {
     f"{_EXECUTOR}.runner.base_cuda_graph_runner": ("get_batch_sizes_to_capture",),
     "sglang.srt.speculative.spec_utils": ("resolve_num_tokens_per_req",),
     "sglang.srt.plugins": ("load_plugins", "load_plugins_by_group"),
+    # From a step's result to its client, and the server's health and exit
+    SCHEDULER: (
+        "Scheduler.get_init_info",
+        "Scheduler.get_internal_state",
+        "Scheduler.event_loop_normal",
+        "Scheduler.event_loop_overlap",
+        "Scheduler.run_batch",
+        "Scheduler.process_batch_result",
+        "run_scheduler_process",
+    ),
+    STREAMER: ("SchedulerOutputStreamer.stream_output",),
+    TOKENIZER: (
+        "TokenizerManager.generate_request",
+        "TokenizerManager.abort_request",
+        "TokenizerManager._handle_abort_req",
+        "SignalHandler.running_phase_sigquit_handler",
+    ),
+    "sglang.srt.managers.tokenizer_control_mixin": ("TokenizerControlMixin.get_internal_state",),
+    "sglang.srt.entrypoints.http_server": ("health_generate",),
 }
 
 SGLANG = Target(
@@ -74,5 +96,9 @@ SGLANG = Target(
     "SGLANG_PLUGINS",
     _SYMBOLS,
     "dsv41_moe.adapter.sglang.hooks:hooks",
+    {
+        "dsv41_moe.adapter.sglang.steps:hooks": (SCHEDULER, STREAMER),
+        "dsv41_moe.adapter.sglang.front:hooks": (TOKENIZER,),
+    },
     empty_list_allows_all=True,
 )

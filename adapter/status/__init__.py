@@ -1,5 +1,20 @@
-"""What a process has converted, for its log and for our commands."""
+"""What each rank converted and has done since: for its log, its metrics and its fault check."""
 
-from dsv41_moe.adapter.status.report import LayerReport, ModelReport
+from dsv41_moe.adapter.status.board import Board, Fault
+from dsv41_moe.adapter.status.report import (
+    Decline,
+    LayerReport,
+    ModelReport,
+    RankReport,
+    decode_reports,
+)
 
-__all__ = ["LayerReport", "ModelReport"]
+__all__ = [
+    "Board",
+    "Decline",
+    "Fault",
+    "LayerReport",
+    "ModelReport",
+    "RankReport",
+    "decode_reports",
+]

@@ -1,17 +1,31 @@
-"""The expert layers of one model on one rank."""
+"""The expert layers of one rank, as they were at start-up."""
 
 from collections import Counter
+from collections.abc import Iterator
 from logging import Logger
+from typing import NamedTuple
 
 import msgspec
 
 from dsv41_moe.adapter.planning import LayerPlan
+from dsv41_moe.adapter.status.ledger import Address
+
+
+class Decline(NamedTuple):
+    """An expert layer that stays on the engine's kernels."""
+
+    name: str
+    reason: str
 
 
 class LayerReport(msgspec.Struct, frozen=True):
     name: str
+    tag: int
+    """Its place in the rank's ledger."""
     precision: str
     backend: str
+    numeric_class: str
+    """Layers of one class give the same bits for the same weights and inputs."""
     weight_bytes: int
     convert_seconds: float
     warm_seconds: float
@@ -20,11 +34,14 @@ class LayerReport(msgspec.Struct, frozen=True):
 class ModelReport(msgspec.Struct, frozen=True):
     model: str
     converted: list[LayerReport]
-    layers_total: int
-    """Expert layers in any format."""
+    declined: list[Decline]
     scratch_bytes: int
     plans: list[LayerPlan]
     """One for each geometry."""
+
+    @property
+    def layers_total(self) -> int:
+        return len(self.converted) + len(self.declined)
 
     @property
     def backend(self) -> str:
@@ -47,7 +64,13 @@ class ModelReport(msgspec.Struct, frozen=True):
         )
 
     def log(self, logger: Logger, checked: str) -> None:
-        """The start-up log of a model with layers of ours. `checked` is what the checks found."""
+        """The start-up log of a model with expert layers. `checked` is what the checks found."""
+        for reason in dict.fromkeys(reason for _, reason in self.declined):
+            names = [each.name for each in self.declined if each.reason == reason]
+            logger.warning(
+                "dsv41-moe: %s: %d of %d expert layers stay on the engine's kernels (%s): %s",
+                *(self.model, len(names), self.layers_total, reason, ", ".join(names)),
+            )
         if not self.converted:
             return
         logger.info("dsv41-moe: %s", checked)
@@ -56,3 +79,35 @@ class ModelReport(msgspec.Struct, frozen=True):
             logger.info("dsv41-moe: %s, plans %s", plan.summary(), plan.table())
         for warning in dict.fromkeys(text for plan in self.plans for text in plan.warnings()):
             logger.warning("dsv41-moe: %s", warning)
+
+
+class RankReport(msgspec.Struct, frozen=True):
+    rank: int
+    identity: dict[str, str]
+    models: list[ModelReport]
+    """The target, and then its drafts."""
+    ledger: Address | None
+    """None if no layer is ours."""
+
+    def _prefixed(self) -> Iterator[tuple[str, ModelReport]]:
+        """A draft's layers can have the names of its target's."""
+        for index, model in enumerate(self.models):
+            yield ("" if index == 0 else "draft:" if index == 1 else f"draft{index}:"), model
+
+    def converted(self) -> Iterator[LayerReport]:
+        for prefix, model in self._prefixed():
+            for layer in model.converted:
+                yield msgspec.structs.replace(layer, name=prefix + layer.name)
+
+    def declined(self) -> Iterator[Decline]:
+        for prefix, model in self._prefixed():
+            yield from (Decline(prefix + name, reason) for name, reason in model.declined)
+
+    def numeric_classes(self) -> dict[str, str]:
+        classes = {name: "that of the engine's kernels" for name, _ in self.declined()}
+        classes |= {layer.name: layer.numeric_class for layer in self.converted()}
+        return {f"the numeric class of {name}": each for name, each in classes.items()}
+
+
+def decode_reports(text: str) -> list[RankReport]:
+    return msgspec.json.decode(text, type=list[RankReport])

@@ -1,17 +1,24 @@
 """vLLM behind the Engine protocol. It is imported late, once its environment is set."""
 
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from dsv41_moe.adapter.engine import ON_A_CPU, Generation, LayerShape, LoadedLayer, Rank, Weights
-from dsv41_moe.adapter.settings import SWITCH, Settings
-from dsv41_moe.adapter.status import ModelReport
-from dsv41_moe.adapter.vllm.target import VLLM
+from dsv41_moe.adapter.engine import (
+    ON_A_CPU,
+    Generation,
+    LayerShape,
+    LoadedLayer,
+    Rank,
+    Serving,
+    Weights,
+    where_it_runs,
+)
+from dsv41_moe.adapter.server import as_flags
+from dsv41_moe.adapter.settings import Settings, enabled
+from dsv41_moe.adapter.status import decode_reports
+from dsv41_moe.adapter.vllm.target import QUESTION, VLLM
 
 _EVERYWHERE = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -23,24 +30,23 @@ _EVERYWHERE = {
 _ON_A_CPU = ON_A_CPU | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
-def engine_arguments(tokens: int) -> dict[str, Any]:
-    """Arguments that start a small model quickly, for one request of `tokens` tokens."""
+def engine_arguments(tokens: int, *, gpu: bool, graphs: bool) -> dict[str, Any]:
+    """Arguments that start a model quickly, for one request of `tokens` tokens."""
     arguments: dict[str, Any] = {
         "skip_tokenizer_init": True,
         "max_model_len": tokens,
         "max_num_batched_tokens": tokens,
         "max_num_seqs": 1,
-        "kv_cache_memory_bytes": 256 << 20,
+        "kv_cache_memory_bytes": 1 << 30 if gpu else max(16 << 20, tokens << 17),
         "gpu_memory_utilization": 0.05,
-        "worker_extension_cls": "dsv41_moe.adapter.vllm.reporter.Reporter",
     }
-    if os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
+    if not gpu:
         return arguments | {
             "worker_cls": "dsv41_moe.adapter.vllm.cpu.StandInWorker",
             "enforce_eager": True,
             "compilation_config": {"custom_ops": ["none"]},
         }
-    if os.environ.get(f"{SWITCH}_BACKEND") == "reference":
+    if not graphs:
         return arguments | {"enforce_eager": True}
     return arguments | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
 
@@ -53,12 +59,33 @@ class Vllm:
         VLLM.folder()
         return _EVERYWHERE | ({} if gpu else _ON_A_CPU)
 
+    def probed_server(self, serving: Serving) -> list[str]:
+        arguments = engine_arguments(serving.tokens, gpu=serving.gpu, graphs=serving.graphs) | {
+            "tensor_parallel_size": serving.ranks,
+            "worker_extension_cls": "dsv41_moe.adapter.vllm.rig.Rig",
+            "no_enable_extensible_kv_cache": True,  # a probe reads all of the cache's memory
+        }
+        if serving.splits_experts:
+            arguments["enable_expert_parallel"] = True
+        flags = [*as_flags(arguments), *serving.flags]
+        return ["vllm.entrypoints.cli.main", "serve", serving.model, *flags]
+
+    def completion(self, prompt: list[int], count: int, salt: str) -> tuple[str, object]:
+        greedy = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
+        streamed = {"stream": True, "return_token_ids": True}
+        return "/v1/completions", {"prompt": prompt, "cache_salt": salt, **greedy, **streamed}
+
+    def read_event(self, event: Any, tokens: int) -> tuple[int, str]:
+        if "error" in event:
+            return tokens, event["error"]["message"]
+        return tokens + sum(len(choice["token_ids"]) for choice in event["choices"]), ""
+
     def generate(
         self, model: Path, prompt: Sequence[int], count: int, *, tensor_parallel: int = 1
     ) -> Generation:
         from vllm import LLM, SamplingParams
 
-        arguments = engine_arguments(len(prompt) + count)
+        arguments = engine_arguments(len(prompt) + count, **where_it_runs())
         engine = LLM(str(model), tensor_parallel_size=tensor_parallel, **arguments)
         try:
             greedy = SamplingParams(
@@ -66,11 +93,11 @@ class Vllm:
             )
             (result,) = engine.generate({"prompt_token_ids": list(prompt)}, greedy, use_tqdm=False)
             scored = zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
-            reports = [report for report in engine.collective_rpc("dsv41_moe_report") if report]
+            reports = decode_reports(*engine.collective_rpc(QUESTION)) if enabled() else []
             return Generation(
                 list(result.outputs[0].token_ids),
                 [scores[token].logprob for token, scores in scored],
-                msgspec.convert(reports, list[ModelReport]),
+                [report.models[0] for report in reports],
             )
         finally:
             engine.llm_engine.model_executor.shutdown()  # its workers; the rest ends with us

@@ -1,55 +1,73 @@
-"""The places where we hook vLLM."""
+"""The places where we hook vLLM's workers."""
 
 from functools import partial
 from typing import Any
 
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_tp_group
 from vllm.logger import init_logger
 
+from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.patch import Function, Hooks
-from dsv41_moe.adapter.layer import Runtime, cache_key, obstacles, refusal
-from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.vllm import audit, method
+from dsv41_moe.adapter.layer import Layer, Register, cache_key, obstacles, refusal
+from dsv41_moe.adapter.status import ranks
+from dsv41_moe.adapter.vllm import audit, formats, method, translate
+from dsv41_moe.adapter.vllm.target import WATCHED
 
 logger = init_logger("vllm.dsv41_moe")  # under vLLM's handlers
 
+_LAYER = "vllm.model_executor.layers.fused_moe.RoutedExperts"
 _LOADER = "vllm.model_executor.model_loader"
+_WORKER = "vllm.v1.worker.worker_base.WorkerWrapperBase"
 
 
-def hooks(settings: Settings, checked: str) -> Hooks:
-    """`checked` says what the checks found, for the log."""
-    claim = partial(_claim, Runtime(settings))
+def hooks(inspection: Inspection) -> Hooks:
+    register = Register(inspection, logger)
     return {
-        "vllm.model_executor.layers.fused_moe.RoutedExperts._get_quant_method": claim,
-        f"{_LOADER}.base_loader.BaseModelLoader.create_model": _after_building,
-        f"{_LOADER}.utils.finalize_model_weights": partial(_after_loading, checked),
+        f"{_LAYER}._get_quant_method": partial(_claim, register),
+        f"{_LOADER}.base_loader.BaseModelLoader.create_model": partial(_after_building, register),
+        f"{_LOADER}.utils.finalize_model_weights": partial(_after_loading, register),
         f"{_LOADER}.reload.lifecycle.begin_direct_reload": _before_reloading,
         f"{_LOADER}.reload.lifecycle.initialize_layerwise_reload": _before_reloading,
+        f"{_WORKER}.initialize_from_config": partial(_before_serving, register),
         "vllm.config.VllmConfig.compile_factors": _compile_factors,
     }
 
 
-def _claim(runtime: Runtime, stock: Function, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _claim(register: Register, stock: Function, layer: Any, *args: Any, **kwargs: Any) -> Any:
     with method.no_backend_search():
-        return method.choose(layer, stock(layer, *args, **kwargs), runtime)
+        chosen = stock(layer, *args, **kwargs)
+        if not formats.is_mxfp4(chosen):
+            return chosen
+        describe = partial(translate.describe, method=chosen)
+        if claimed := register.claim(layer, describe, get_tp_group()):
+            return method.in_place_of(chosen, layer.moe_config, claimed)
+    return stock(layer, *args, **kwargs)
 
 
-def _after_building(stock: Function, *args: Any, **kwargs: Any) -> Any:
+def _after_building(register: Register, stock: Function, *args: Any, **kwargs: Any) -> Any:
     model = stock(*args, **kwargs)
-    audit.our_layers(model)  # refuse now what would otherwise be refused after minutes of loading
+    audit.walk(model, register.strict)  # refuse now, and not after minutes of loading
     return model
 
 
-def _after_loading(checked: str, stock: Function, model: Any, *args: Any, **kwargs: Any) -> None:
+def _after_loading(
+    register: Register, stock: Function, model: Any, *args: Any, **kwargs: Any
+) -> None:
     stock(model, *args, **kwargs)
-    report = audit.report(model)
-    if report.converted and get_tensor_model_parallel_rank() == 0:
-        report.log(logger, checked)
+    report = audit.report(model, register.strict)
+    register.enter(model, report, log=get_tp_group().rank_in_group == 0)
+
+
+def _before_serving(register: Register, stock: Function, worker: Any, *args: Any) -> Any:
+    if register.has_layers() and not getattr(worker, WATCHED, False):
+        raise ranks.absent(f"the engine core above rank {ranks.own_rank()}")
+    return stock(worker, *args)
 
 
 def _before_reloading(stock: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-    for layer in audit.our_layers(model):
-        raise refusal(layer.spec.name, obstacles.RELOADING)
+    for found in audit.walk(model, strict=0):
+        if isinstance(found, Layer):
+            raise refusal(found.spec.name, obstacles.RELOADING)
     return stock(model, *args, **kwargs)
 
 

@@ -12,8 +12,7 @@ from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_co
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization import mxfp4
 
-from dsv41_moe.adapter.layer import Layer, Obstacle, Runtime, hand_over, on_every_rank, refusal
-from dsv41_moe.adapter.vllm import formats, translate
+from dsv41_moe.adapter.layer import Layer, Obstacle, hand_over, on_every_rank, refusal
 
 
 class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
@@ -127,10 +126,6 @@ def no_backend_search() -> AbstractContextManager[Any]:
     )
 
 
-def choose(layer: Any, stock: Any, runtime: Runtime) -> Any:
-    """Our method in place of the `stock` one that vLLM chose, unless the layer is not MXFP4."""
-    if not formats.is_mxfp4(stock):
-        return stock
-    claimed = Layer(translate.describe(layer, stock), runtime)
+def in_place_of(stock: Any, moe: Any, claimed: Layer) -> Dsv41Method:
     gpt_oss = isinstance(stock, mxfp4.GptOssMxfp4MoEMethod)
-    return (Dsv41GptOssMethod if gpt_oss else Dsv41Mxfp4Method)(layer.moe_config, claimed)
+    return (Dsv41GptOssMethod if gpt_oss else Dsv41Mxfp4Method)(moe, claimed)

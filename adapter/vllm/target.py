@@ -5,6 +5,15 @@ from dsv41_moe.adapter.drift.target import Target
 _MOE = "vllm.model_executor.layers.fused_moe"
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
 _LOADER = "vllm.model_executor.model_loader"
+CORE = "vllm.v1.engine.core"
+ASYNC_LLM = "vllm.v1.engine.async_llm"
+LLM_ENGINE = "vllm.v1.engine.llm_engine"
+LAUNCHER = "vllm.entrypoints.launchers.launcher"
+METRICS = "vllm.entrypoints.serve.instrumentator.metrics"
+QUESTION = "dsv41_moe_reports"
+"""The remote call with which a front end asks the core for the ranks' reports."""
+WATCHED = "dsv41_moe_watched"
+"""Marks a worker whose core reads its fault word."""
 _DEEPSEEK_MODEL = (
     "DeepseekV4MoE",
     "DeepseekV4Model.load_weights",
@@ -82,7 +91,32 @@ _SYMBOLS = {
     "vllm.compilation.backends": ("set_model_tag",),
     "vllm.v1.worker.gpu.cudagraph_utils": ("CudaGraphManager._init_candidates",),
     "vllm.plugins": ("load_general_plugins",),
+    # From a step's result to its client, and the server's metrics, health and exit
+    "vllm.v1.worker.worker_base": ("WorkerWrapperBase.initialize_from_config",),
+    CORE: (
+        "EngineCore.__init__",
+        "EngineCore._initialize_kv_caches",
+        "EngineCore.step",
+        "EngineCore.step_with_batch_queue",
+        "EngineCore._process_aborts_queue",
+        "EngineCore.collective_rpc",
+    ),
+    ASYNC_LLM: ("AsyncLLM.get_supported_tasks", "AsyncLLM.generate", "AsyncLLM.check_health"),
+    LLM_ENGINE: ("LLMEngine.get_supported_tasks", "LLMEngine.step"),
+    "vllm.v1.engine.output_processor": ("OutputProcessor.propagate_error",),
+    LAUNCHER: ("NoSignalServer.shutdown", "serve_http"),
+    METRICS: ("attach_router",),
 }
 
 
-VLLM = Target("vllm", "vLLM", "VLLM_PLUGINS", _SYMBOLS, "dsv41_moe.adapter.vllm.hooks:hooks")
+VLLM = Target(
+    "vllm",
+    "vLLM",
+    "VLLM_PLUGINS",
+    _SYMBOLS,
+    "dsv41_moe.adapter.vllm.hooks:hooks",
+    {
+        "dsv41_moe.adapter.vllm.core:hooks": (CORE,),
+        "dsv41_moe.adapter.vllm.front:hooks": (ASYNC_LLM, LLM_ENGINE, LAUNCHER, METRICS),
+    },
+)

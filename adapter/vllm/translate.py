@@ -31,6 +31,7 @@ def _modes(layer: Any, config: Any) -> Iterator[Obstacle]:
         (config.kernel_config.monokernel, "latency-specialised decode", "drop --monokernel"),
         (moe.is_lora_enabled, "LoRA on experts", "leave them out of --lora-target-modules"),
         (parallel.dp_size > 1, "data parallelism", "run separate servers"),
+        (config.parallel_config.nnodes > 1, obstacles.HOSTS, "serve on one host"),
         (parallel.pcp_size > 1, "prefill context parallelism", "turn it off"),
         (parallel.use_all2all_kernels, "an all-to-all backend", "drop --enable-expert-parallel"),
         (parallel.enable_eplb, "expert load balancing", "drop --enable-eplb"),
@@ -63,12 +64,13 @@ def describe(layer: Any, method: Any) -> LayerSpec:
     gpt_oss = isinstance(method, GptOssMxfp4MoEMethod)
     trained_with = getattr(method, "activation_key", None) or moe.qat_activation_key
     intermediate = moe.intermediate_size_per_partition
+    padded = intermediate + -intermediate % GROUP
     return LayerSpec(
         name=layer.layer_name,
         experts=moe.num_local_experts,
         routed_experts=moe.num_experts,
         hidden=moe.hidden_dim,
-        intermediate=intermediate + -intermediate % GROUP,
+        intermediate=padded,
         top_k=moe.experts_per_token,
         activation=_GPT_OSS if gpt_oss else Activation(moe.swiglu_limit or None),
         interleaved=gpt_oss,
@@ -77,4 +79,5 @@ def describe(layer: Any, method: Any) -> LayerSpec:
         device=torch.device(moe.device),
         limits=current_limits(config),
         captures_graphs=config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
+        from_checkpoint=padded * moe.tp_rank < intermediate * moe.tp_size,  # or it is all padding
     )

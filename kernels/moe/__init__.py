@@ -1,6 +1,7 @@
 """A routed-expert layer on MXFP4 weights: tensors in, tensors out."""
 
 from dsv41_moe.kernels.moe.activation import Activation
+from dsv41_moe.kernels.moe.call import Stages
 from dsv41_moe.kernels.moe.checkpoint import Checkpoint
 from dsv41_moe.kernels.moe.experts import Backend, Experts, has_kernels
 from dsv41_moe.kernels.moe.keys import LayerKey
@@ -14,6 +15,7 @@ __all__ = [
     "Experts",
     "LayerKey",
     "Refusal",
+    "Stages",
     "Workspace",
     "has_kernels",
 ]

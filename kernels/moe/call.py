@@ -1,4 +1,4 @@
-"""What a backend is handed: a packed layer, and one chunk of checked inputs."""
+"""What a backend is handed, a packed layer and a chunk of checked inputs, and what it computes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -32,6 +32,10 @@ class Batch(NamedTuple):
     expert_map: torch.Tensor | None
     out: torch.Tensor
     fault: torch.Tensor
+    counters: torch.Tensor
+    tag: int = 0
+    calls: int = 1
+    """What it adds to the count of calls: a call's later chunks add nothing."""
 
     def chunk(self, start: int, rows: int) -> "Batch":
         if start == 0 and rows >= len(self.tokens):
@@ -42,4 +46,20 @@ class Batch(NamedTuple):
             topk_ids=self.topk_ids[at],
             topk_weights=self.topk_weights[at],
             out=self.out[at],
+            calls=0 if start else self.calls,
         )
+
+
+class Stages(NamedTuple):
+    """What each stage of a call leaves, with tokens first. A route with no expert has zeros."""
+
+    route: torch.Tensor
+    """[M, top_k]: each route's expert on this device, or -1."""
+    quantise: torch.Tensor
+    """[M, K]: the tokens, as the first GEMM multiplies them."""
+    first_gemm: torch.Tensor
+    """[M, top_k, N], after the activation."""
+    requantise: torch.Tensor
+    second_gemm: torch.Tensor
+    """[M, top_k, K], before the routing weights."""
+    sum: torch.Tensor

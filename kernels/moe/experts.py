@@ -8,11 +8,11 @@ import torch
 
 from dsv41_moe.kernels.moe import checks, reference
 from dsv41_moe.kernels.moe.activation import Activation
-from dsv41_moe.kernels.moe.call import Batch, PackedLayer
+from dsv41_moe.kernels.moe.call import Batch, PackedLayer, Stages
 from dsv41_moe.kernels.moe.checkpoint import Checkpoint
 from dsv41_moe.kernels.moe.layout import Projection
 from dsv41_moe.kernels.moe.workspace import Workspace
-from dsv41_moe.kernels.plans import Plan, Precision, Schedule, all_plans, choose_plan
+from dsv41_moe.kernels.plans import Plan, Precision, Schedule, all_plans, choose_plan, chunk_rows
 from dsv41_moe.kernels.refusal import Refusal
 
 Backend = Literal["hopper", "reference"]
@@ -46,7 +46,12 @@ def _choose_backend(asked: Backend | Literal["auto"], device: torch.device) -> B
 
 
 class Experts:
-    """The routed experts of one layer. Build it with `from_mxfp4`."""
+    """The routed experts of one layer. Build it with `from_mxfp4`.
+
+    The device adds each call and its rows to `counters`, in a CUDA graph's replays too, and writes
+    `tag` into the fault word beside a fault's code. An owner may set both before it captures a
+    graph, the counters to two int64 of page-locked host memory.
+    """
 
     def __init__(self, layer: PackedLayer, backend: Backend | Literal["auto"] = "auto") -> None:
         self.layer = layer
@@ -55,6 +60,9 @@ class Experts:
         self.device = layer.down.codes.device
         self.backend = _choose_backend(backend, self.device)
         self.workspace = Workspace(self.device)
+        self.tag = 0
+        with torch.inference_mode(False):  # so that calls in either mode may write to it
+            self.counters = torch.zeros(2, dtype=torch.int64, device=self.device)
 
     @classmethod
     def from_mxfp4(
@@ -156,20 +164,39 @@ class Experts:
             out = x.new_empty(x.shape)
         if not len(x):
             return out
-        batch = Batch(
-            checks.dense(x.detach()),
-            topk_ids.contiguous(),
-            topk_weights.detach().contiguous(),
-            None if expert_map is None else expert_map.contiguous(),
-            out if checks.is_dense(out) else x.new_empty(x.shape),
-            workspace.fault,
-        )
+        batch = self._batch(x, topk_ids, topk_weights, expert_map, out, workspace)
         if isinstance(plan, Schedule):
             for piece in plan.cut(len(x)):
                 self._run(batch.chunk(piece.start, piece.rows), workspace, piece.plan)
         else:
             self._run(batch, workspace, plan)
         return out if batch.out is out else out.copy_(batch.out)
+
+    def trace(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_map: torch.Tensor | None = None,
+        *,
+        plan: Plan | None = None,
+    ) -> Stages:
+        """What each stage makes of a call of one chunk. It is not counted, and waits."""
+        workspace = Workspace(self.device)
+        self._check(x, topk_ids, topk_weights, expert_map, None, workspace)
+        most = chunk_rows(self.geometry, workspace.limit)
+        if not 0 < len(x) <= most:
+            raise Refusal(f"x has {len(x)} rows", f"1 to {most} for a trace", "trace a slice")
+        batch = self._batch(x, topk_ids, topk_weights, expert_map, x.new_empty(x.shape), workspace)
+        batch = batch._replace(counters=torch.zeros_like(self.counters, device=self.device))
+        if self.backend == "reference":
+            return reference.run(self.layer, batch)
+        from dsv41_moe.kernels.moe.hopper import launch, readback
+
+        with torch.cuda.device(self.device):
+            buffers = workspace.reserve(self.geometry, len(x))
+            tile_count = launch.run(self.layer, batch, buffers, plan or self._plan(batch))
+            return readback.read_stages(self.geometry, batch, buffers, tile_count)
 
     def warm(
         self,
@@ -194,6 +221,30 @@ class Experts:
             for trial in warmup.compile_trials(self.layer, trials, buffers):
                 self._run(trial.batch, workspace, trial.key.plan)  # loads them onto the device
 
+    def _batch(
+        self,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        out: torch.Tensor,
+        workspace: Workspace,
+    ) -> Batch:
+        return Batch(
+            checks.dense(x.detach()),
+            topk_ids.contiguous(),
+            topk_weights.detach().contiguous(),
+            None if expert_map is None else expert_map.contiguous(),
+            out if checks.is_dense(out) else x.new_empty(x.shape),
+            workspace.fault,
+            self.counters,
+            self.tag,
+        )
+
+    def _plan(self, batch: Batch) -> Plan:
+        routed = None if batch.expert_map is None else len(batch.expert_map)
+        return choose_plan(self.geometry, len(batch.tokens), routed)
+
     def _run(self, batch: Batch, workspace: Workspace, plan: Plan | None) -> None:
         rows = len(batch.tokens)
         if plan is not None:
@@ -203,13 +254,11 @@ class Experts:
             return
         from dsv41_moe.kernels.moe.hopper import launch  # only a GPU needs Triton
 
-        routed = None if batch.expert_map is None else len(batch.expert_map)
         with torch.cuda.device(self.device):
             buffers = workspace.reserve(self.geometry, rows)
             for start in range(0, rows, buffers.rows):
                 chunk = batch.chunk(start, buffers.rows)
-                chosen = plan or choose_plan(self.geometry, len(chunk.tokens), routed)
-                launch.run(self.layer, chunk, buffers, chosen)
+                launch.run(self.layer, chunk, buffers, plan or self._plan(chunk))
 
     def _check(
         self,

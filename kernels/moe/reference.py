@@ -4,11 +4,13 @@ It is slow, and waits for the device. Products are summed in float64, where the 
 does not reach the bits that are kept.
 """
 
+from collections.abc import Iterator
+
 import torch
 
+from dsv41_moe.kernels.faults import BAD_EXPERT_ID, fault_word
 from dsv41_moe.kernels.moe import fragments, layout
-from dsv41_moe.kernels.moe.call import Batch, PackedLayer
-from dsv41_moe.kernels.moe.workspace import BAD_EXPERT_ID
+from dsv41_moe.kernels.moe.call import Batch, PackedLayer, Stages
 from dsv41_moe.kernels.plans import Precision
 
 _E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
@@ -30,7 +32,8 @@ def local_experts(batch: Batch, experts: int) -> torch.Tensor:
 
     def checked(ids: torch.Tensor, count: int) -> torch.Tensor:
         bad = (ids < -1) | (ids >= count)
-        batch.fault.masked_fill_(bad.any(), BAD_EXPERT_ID)
+        if bad.any() and not batch.fault:
+            batch.fault.fill_(fault_word(batch.tag, BAD_EXPERT_ID))
         return ids.masked_fill(bad, -1)
 
     ids = batch.topk_ids
@@ -40,28 +43,58 @@ def local_experts(batch: Batch, experts: int) -> torch.Tensor:
     return checked(ids, experts)
 
 
+def _operand(rows: torch.Tensor, precision: Precision) -> torch.Tensor:
+    """The values that a GEMM multiplies."""
+    if precision == "bf16":
+        return rows
+    values, scales = quantize_rows(rows)
+    return values.double() * scales
+
+
 def _project(
     rows: torch.Tensor, projection: layout.Projection, expert: int, precision: Precision
 ) -> torch.Tensor:
-    if precision == "fp8":
-        values, scales = quantize_rows(rows)
-        rows = values.double() * scales
     outputs = rows.double() @ layout.unpack(projection, expert, precision).double().T
     return outputs if projection.bias is None else outputs + projection.bias[expert]
 
 
-def run(layer: PackedLayer, batch: Batch) -> None:
-    geometry, precision = layer.geometry, layer.geometry.precision
-    routes = local_experts(batch, geometry.experts)
-    partials = batch.tokens.new_zeros(*routes.shape, geometry.hidden)
-    for expert in set(routes.flatten().tolist()) - {-1}:
-        tokens, slots = torch.where(routes == expert)
-        gate_up = _project(batch.tokens[tokens], layer.gate_up, expert, precision)
-        activated = layer.activation(*fragments.split_pairs(gate_up)).bfloat16()
-        down = _project(activated, layer.down, expert, precision)
-        partials[tokens, slots] = down[:, : geometry.hidden].bfloat16()
+def _by_expert(routes: torch.Tensor) -> Iterator[tuple[int, tuple[torch.Tensor, ...]]]:
+    """Each expert that has routes, and their tokens and slots."""
+    return ((each, torch.where(routes == each)) for each in set(routes.flatten().tolist()) - {-1})
+
+
+def _first_gemm(layer: PackedLayer, tokens: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:
+    geometry = layer.geometry
+    activated = tokens.new_zeros(*routes.shape, geometry.intermediate, dtype=torch.bfloat16)
+    for expert, at in _by_expert(routes):
+        gate_up = _project(tokens[at[0]], layer.gate_up, expert, geometry.precision)
+        activated[at] = layer.activation(*fragments.split_pairs(gate_up)).bfloat16()
+    return activated
+
+
+def _second_gemm(layer: PackedLayer, activated: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:
+    geometry = layer.geometry
+    partials = activated.new_zeros(*routes.shape, geometry.hidden, dtype=torch.bfloat16)
+    for expert, at in _by_expert(routes):
+        down = _project(activated[at], layer.down, expert, geometry.precision)
+        partials[at] = down[:, : geometry.hidden].bfloat16()
+    return partials
+
+
+def _sum(batch: Batch, partials: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:
     weights = batch.topk_weights.double().masked_fill(routes < 0, 0)
     total = torch.zeros_like(batch.tokens, dtype=torch.float32)
-    for slot in range(geometry.top_k):
+    for slot in range(routes.shape[1]):
         total = (total + weights[:, slot, None] * partials[:, slot]).float()
-    batch.out.copy_(total)
+    return batch.out.copy_(total)
+
+
+def run(layer: PackedLayer, batch: Batch) -> Stages:
+    precision = layer.geometry.precision
+    routes = local_experts(batch, layer.geometry.experts)
+    tokens = _operand(batch.tokens, precision)
+    activated = _first_gemm(layer, tokens, routes)
+    requantised = _operand(activated, precision)
+    partials = _second_gemm(layer, requantised, routes)
+    batch.counters.add_(batch.counters.new_tensor([batch.calls, len(tokens)]))
+    return Stages(routes, tokens, activated, requantised, partials, _sum(batch, partials, routes))

@@ -1,8 +1,10 @@
 """Compile, side by side, every kernel that a layer's plans can launch."""
 
+import gc
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -53,7 +55,7 @@ def trials(
 
     The GEMMs vary with the plan alone, and the other stages with the sort and the input types.
     """
-    geometry, device = layer.geometry, fault.device
+    geometry, device = layer.geometry, layer.down.codes.device
     first, *others = dict.fromkeys(replace(plan, capacity=None) for plan in plans)
     sorts = sort_ranges(geometry.top_k, rows)
     cases = [(plan, 0, 1, torch.int32, torch.float32) for plan in others]
@@ -70,8 +72,9 @@ def trials(
         for dtype in (*checks.INDICES, *checks.FLOATS)
     }
     key, out = layer.key(expert_map), torch.empty_like(tokens)
+    words = fault, torch.zeros(2, dtype=torch.int64, device=device)  # a trial is not counted
     for plan, sort, count, id_dtype, weight_dtype in cases:
-        batch = Batch(tokens, routes[id_dtype], routes[weight_dtype], expert_map, out, fault)
+        batch = Batch(tokens, routes[id_dtype], routes[weight_dtype], expert_map, out, *words)
         yield Trial(CallKey(key, device, plan, sort, id_dtype, weight_dtype), batch.chunk(0, count))
 
 
@@ -94,11 +97,23 @@ def _request(
     kernels.append(kernel.warmup(*args, grid=grid, **OPTIONS, **options))
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python 3.11 and 3.12 can fail in `ast.parse` if a collection lets another thread into it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def compile_trials(layer: PackedLayer, calls: Iterable[Trial], buffers: Buffers) -> list[Trial]:
     """Compile the calls' kernels, and return the calls whose keys are new to the process."""
     requested: list[tuple[Trial, list[Any]]] = [(trial, []) for trial in calls]
     threads = ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0))))
-    with threads, triton.AsyncCompileMode(threads):
+    with _no_collection(), threads, triton.AsyncCompileMode(threads):
         for trial, kernels in requested:
             launch.run(layer, trial.batch, buffers, trial.key.plan, partial(_request, kernels))
     return [trial for trial, kernels in requested if GUARD.admit(trial.key, _baked(kernels))]

@@ -7,8 +7,6 @@ import torch
 from dsv41_moe.kernels.plans import Geometry, chunk_rows, scratch_bytes, scratch_regions
 
 DEFAULT_LIMIT = 1 << 30
-BAD_EXPERT_ID = 1
-"""The fault word after an id, or an entry of an expert map, that names no expert."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,7 @@ class Workspace:
     """Serves any number of layers, whose calls must not overlap in time.
 
     The scratch grows on demand up to `limit` bytes; a call that needs more runs in chunks.
+    `fault` keeps the first fault. An owner may put a word of page-locked host memory in its place.
     """
 
     def __init__(self, device: torch.device | str = "cuda", limit: int = DEFAULT_LIMIT) -> None:

@@ -23,7 +23,7 @@ def _dirty_buffers(geometry, rows):
 
 def route(geometry, x, ids, expert_map, tile_tokens):
     buffers, fault = _dirty_buffers(geometry, len(x))
-    batch = Batch(x, ids, ids.float(), expert_map, x, fault)
+    batch = Batch(x, ids, ids.float(), expert_map, x, fault, None, tag=3)
     tile_count = _stage("route")(geometry, batch, buffers, tile_tokens)
     return {
         "tiles": buffers.tiles[:tile_count].tolist(),
@@ -47,5 +47,6 @@ def combine(geometry, partials, ids, weights):
     buffers.partials[: partials.numel()] = partials.flatten()
     buffers.route_experts[: ids.numel()] = ids.flatten()
     out = torch.full_like(partials[:, 0], torch.nan)
-    _stage("combine")(Batch(out, ids, weights, None, out, fault), buffers)
-    return out
+    counters = torch.tensor([10, 2**40])
+    _stage("combine")(Batch(out, ids, weights, None, out, fault, counters), buffers)
+    return out, counters.tolist()

@@ -80,9 +80,9 @@ def compile_all(geometry, bias):
             kernels[found.hash] = found
 
     x, ids, weights = oracle.inputs(ROWS + 1, geometry.hidden, 64, geometry.top_k)
-    buffers = workspace.reserve(geometry, ROWS)
+    buffers, counters = workspace.reserve(geometry, ROWS), torch.zeros(2, dtype=torch.int64)
     for plan, id_dtype, dtype in product(all_plans(geometry), checks.INDICES, checks.FLOATS):
-        batch = Batch(x, ids.to(id_dtype), weights.to(dtype), None, x, workspace.fault)
+        batch = Batch(x, ids.to(id_dtype), weights.to(dtype), None, x, workspace.fault, counters)
         for rows in (1, 2, 5, 8, 16, 17, 43, 64, 97, 256, ROWS):
             launch.run(layer, batch.chunk(1, rows), buffers, plan, find)
     return [_resources(kernel) for kernel in kernels.values()], compiled

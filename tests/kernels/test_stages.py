@@ -73,7 +73,7 @@ def test_routing_drops_bad_ids_and_quantises_tokens(interpret, rows):
     ids[1] = torch.tensor([3, -2, 2, 10**9])
     tables = interpret(interpreted.route, Geometry(3, 96, 32, 4, "fp8"), x, ids, None, 8)
     assert_tiles_cover_routes(tables, [0] * 4 + [-1, -1, 2, -1] + [0] * 4 * (rows - 2), 8)
-    assert tables["fault"]
+    assert tables["fault"] == 3 * 256 + 1
     assert tables["scales"][:rows] == [2**-6] * rows
     assert tables["tokens"][: x.numel()] == (64 * x).flatten().tolist()
 
@@ -90,12 +90,14 @@ def test_a_rows_scale_is_the_smallest_power_of_two_that_fits(interpret):
     assert scales[-1] == 0, "a row past the count was written"
 
 
-def test_the_sum_weights_served_routes_and_skips_the_rest(interpret):
+def test_the_sum_weights_served_routes_and_skips_the_rest_and_counts(interpret):
     _, ids, weights = oracle.inputs(5, 32, 9, 3)
     partials = torch.randn(5, 3, 1056, generator=torch.Generator().manual_seed(0)).bfloat16()
     ids[0], ids[2, 1] = -1, -1
     wanted = (partials.double() * torch.where(ids < 0, 0, weights)[:, :, None]).sum(1)
     partials[ids < 0], weights[ids < 0] = torch.nan, torch.nan
-    got = interpret(interpreted.combine, Geometry(9, 1056, 32, 3, "bf16"), partials, ids, weights)
+    geometry = Geometry(9, 1056, 32, 3, "bf16")
+    got, counters = interpret(interpreted.combine, geometry, partials, ids, weights)
+    assert counters == [11, 2**40 + 5]
     # The interpreter truncates to bf16 where a GPU rounds.
     torch.testing.assert_close(got.double(), wanted, rtol=2**-7, atol=1e-6)

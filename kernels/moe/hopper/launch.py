@@ -15,7 +15,8 @@ from dsv41_moe.kernels.plans import Plan
 
 def run(
     layer: PackedLayer, batch: Batch, buffers: Buffers, plan: Plan, submit: Submit = launch_now
-) -> None:
+) -> int:
+    """Returns how many entries of the tile table the GEMMs ran."""
     geometry, activation = layer.geometry, layer.activation
     tile_count = route(geometry, batch, buffers, plan.tokens, submit)
 
@@ -58,3 +59,4 @@ def run(
         gemm(batch.tokens, None, gated=True)
         gemm(buffers.activated, None, gated=False)
     combine(batch, buffers, submit)
+    return tile_count

@@ -1,4 +1,4 @@
-"""The weighted sum of each token's experts, in slot order."""
+"""The weighted sum of each token's experts, in slot order, and the count of calls and rows."""
 
 import triton
 import triton.language as tl
@@ -11,17 +11,23 @@ from dsv41_moe.kernels.moe.workspace import Buffers
 _COLUMNS = 1024
 
 
-@triton.jit(do_not_specialize_on_alignment=["weights"])
+@triton.jit(do_not_specialize=["calls"], do_not_specialize_on_alignment=["weights"])
 def _combine(
     partials: tl.tensor,
     route_experts: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
+    counters: tl.tensor,
+    calls: tl.tensor,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     gdc_launch_dependents()
+    if tl.program_id(0) == 0:  # while the second GEMM runs, which hides a trip to host memory
+        which = tl.arange(0, 2)
+        added = tl.where(which == 0, calls, tl.num_programs(0) // tl.cdiv(HIDDEN, COLUMNS))
+        tl.atomic_add(counters + which, added.to(tl.int64), sem="relaxed")
     token = tl.program_id(0) // tl.cdiv(HIDDEN, COLUMNS)
     columns = tl.program_id(0) % tl.cdiv(HIDDEN, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < HIDDEN
@@ -49,6 +55,8 @@ def combine(batch: Batch, buffers: Buffers, submit: Submit = launch_now) -> None
         buffers.route_experts,
         batch.topk_weights,
         batch.out,
+        batch.counters,
+        batch.calls,
         hidden,
         batch.topk_ids.shape[1],
         _COLUMNS,

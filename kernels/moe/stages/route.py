@@ -12,12 +12,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from dsv41_moe.kernels import plans
+from dsv41_moe.kernels.faults import BAD_EXPERT_ID, fault_word
 from dsv41_moe.kernels.moe import workspace
 from dsv41_moe.kernels.moe.call import Batch
 from dsv41_moe.kernels.moe.stages.quantize import quantize_block
 from dsv41_moe.kernels.moe.submit import Submit, launch_now
-
-BAD_EXPERT_ID = tl.constexpr(workspace.BAD_EXPERT_ID)
 
 _COMPARED_ROUTES = (32, 256)
 """Sizes of the comparing sort. Its tallies have ten bits each."""
@@ -64,7 +63,7 @@ def _clear_counts(counts: tl.tensor, EXPERTS: tl.constexpr, EXPERT_SPAN: tl.cons
 
 
 @triton.jit(
-    do_not_specialize=["map_size", "route_count", "tile_tokens"],
+    do_not_specialize=["bad_id_word", "map_size", "route_count", "tile_tokens"],
     do_not_specialize_on_alignment=["topk_ids", "expert_map"],
 )
 def _route_token(
@@ -79,6 +78,7 @@ def _route_token(
     ranks: tl.tensor,
     sorted_routes: tl.tensor,
     tiles: tl.tensor,
+    bad_id_word: tl.tensor,
     map_size: tl.tensor,
     route_count: tl.tensor,
     tile_tokens: tl.tensor,
@@ -117,7 +117,9 @@ def _route_token(
             rank = tl.atomic_add(counts + experts, 1, experts >= 0, sem="relaxed")
             tl.store(ranks + routes, rank, live)
         tl.store(route_experts + routes, experts, live)
-        tl.store(fault + tl.zeros_like(routes), BAD_EXPERT_ID, bad)
+        # The word may be across the bus, so only a fault touches it.
+        word = fault + tl.zeros_like(routes)
+        tl.store(word, bad_id_word, tl.load(word, bad, 1, volatile=True) == 0)
     elif tokens_fp8 is not None:
         row = token + tl.arange(0, 1)
         quantize_block(tokens, tokens_fp8, token_scales, row, row >= 0, HIDDEN, HIDDEN_SPAN)
@@ -196,6 +198,7 @@ def route(
         buffers.tokens_fp8 if fp8 else None,
         buffers.token_scales if fp8 else None,
         *tables,
+        fault_word(batch.tag, BAD_EXPERT_ID),
         0 if batch.expert_map is None else len(batch.expert_map),
         routes,
         tile_tokens,

@@ -1,0 +1,1 @@
+"""`gate` and `diff`: what a real server computes, token by token, on every rank."""

@@ -1,0 +1,66 @@
+"""From a command's options to a server that can be started here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import torch
+
+from dsv41_moe.adapter.drift.inspection import Inspection
+from dsv41_moe.adapter.engine import Engine, Serving
+from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
+from dsv41_moe.kernels.moe import Refusal, has_kernels
+
+STRICT = {f"{SWITCH}_STRICT": "2"}
+
+
+class Subject(NamedTuple):
+    """What to serve. With no model, it is the demo's."""
+
+    engine: Engine
+    model: str | None
+    ranks: int = 1
+    expert_parallel: bool = False
+    flags: Sequence[str] = ()
+
+
+def _on_gpus(subject: Subject, settings: Settings, progress: Callable[[str], None]) -> bool:
+    if settings.backend == "auto" and has_kernels(torch.device("cuda")):
+        if subject.ranks > (count := torch.cuda.device_count()):
+            raise Refusal(
+                f"--tp is {subject.ranks}, and the GPUs here number {count}",
+                "a GPU for each rank",
+                f"lower --tp, or set {SWITCH}_BACKEND=reference to run on the CPU",
+            )
+        return True
+    progress("Using the slow reference backend on the CPU, not the tuned kernels")
+    return False
+
+
+@contextmanager
+def prepared(
+    subject: Subject,
+    settings: Settings,
+    progress: Callable[[str], None],
+    *,
+    tokens: int,
+    graphs: bool,
+) -> Iterator[Serving]:
+    """For requests of up to `tokens` tokens, in CUDA graphs if there is a GPU and `graphs`."""
+    if not enabled():
+        raise Refusal(f"{SWITCH} turns the plugin off", "the plugin on, to examine it", "unset it")
+    Inspection(subject.engine.target, settings).verify()
+    gpu = _on_gpus(subject, settings, progress)
+    with TemporaryDirectory(prefix="dsv41-moe-") as folder:
+        if subject.model is None:
+            from dsv41_moe.adapter.demo.tiny import write_tiny  # transformers comes with the engine
+
+            write_tiny(Path(folder), subject.ranks)
+        path = Path(subject.model or folder).expanduser()
+        model = (
+            str(path.parent if path.is_file() else path) if path.exists() else str(subject.model)
+        )
+        parallel = subject.ranks, subject.expert_parallel
+        yield Serving(model, *parallel, tokens, gpu, graphs and gpu, tuple(subject.flags))

@@ -1,0 +1,1 @@
+"""What `gate` and `diff` put into each rank of a server that they start. No other server has it."""

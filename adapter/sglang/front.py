@@ -1,0 +1,103 @@
+"""Hooks in the process that takes SGLang's requests: what clients see of a fault."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from http import HTTPStatus
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import msgspec
+from sglang.srt.managers.io_struct import AbortReq
+from sglang.srt.managers.tokenizer_manager import ServerStatus
+
+from dsv41_moe.adapter.drift.inspection import PLUGIN_NAME, Inspection
+from dsv41_moe.adapter.drift.patch import Function, Hooks
+from dsv41_moe.adapter.sglang.target import TOKENIZER
+from dsv41_moe.adapter.status import Board, Fault, RankReport, ranks
+from dsv41_moe.kernels.refusal import Refusal
+
+logger = logging.getLogger("sglang.dsv41_moe")
+
+
+def hooks(inspection: Inspection) -> Hooks:
+    front = Front(inspection)
+    return {
+        f"{TOKENIZER}:TokenizerManager.generate_request": front.generate,
+        f"{TOKENIZER}:TokenizerManager.get_internal_state": front.join,
+        f"{TOKENIZER}:SignalHandler.running_phase_sigquit_handler": front.quit,
+    }
+
+
+def _fail_requests(manager: Any, fault: Fault) -> None:
+    reason = {
+        "type": "abort",
+        "message": str(fault.refusal()),
+        "status_code": HTTPStatus.INTERNAL_SERVER_ERROR,
+        "err_type": "InternalServerError",
+    }
+    for rid in [rid for rid, state in manager.rid_to_state.items() if state.dispatched]:
+        manager.abort_request(rid)
+        manager._handle_abort_req(AbortReq(rid=rid, finished_reason=reason))
+
+
+async def _watch(manager: Any, board: Board) -> None:
+    """Requests that come later wait on schedulers that stand still, and fail in their turn."""
+    status = None
+    async for fault in board.watch():
+        if fault:
+            # The one status under which /health fails at once, and does not try to generate.
+            status, manager.server_status = status or manager.server_status, ServerStatus.Starting
+            _fail_requests(manager, fault)
+        elif status:
+            status, manager.server_status = None, status
+
+
+class Front:
+    """It asks for the ranks' reports ahead of its first request, which is the server's warm-up.
+
+    That one channel reaches each of several front ends, from each of several replicas.
+    """
+
+    def __init__(self, inspection: Inspection) -> None:
+        self._inspection = inspection
+        self._boards: WeakKeyDictionary[Any, Board] = WeakKeyDictionary()
+
+    async def join(self, stock: Function, manager: Any) -> Any:
+        states = await stock(manager)
+        found = [report for state in states for report in state.pop(PLUGIN_NAME, ())]
+        if manager not in self._boards:
+            reports = msgspec.convert(found, list[RankReport])
+            try:
+                ranks.require_one_server(reports, "the front end", self._inspection.identity())
+                board = self._boards[manager] = Board(reports)
+            except Refusal as refusal:
+                logger.error("%s", refusal)
+                manager.server_status = ServerStatus.Starting
+                asyncio.get_running_loop().call_soon(_exit)
+                raise
+            if board:
+                manager.asyncio_tasks.add(asyncio.create_task(_watch(manager, board)))
+        return states
+
+    async def generate(
+        self, stock: Function, manager: Any, *args: Any, **kwargs: Any
+    ) -> AsyncIterator[Any]:
+        if manager not in self._boards:
+            await manager.get_internal_state()
+        async with aclosing(stock(manager, *args, **kwargs)) as answers:
+            async for answer in answers:
+                yield answer
+
+    def quit(self, stock: Function, *args: Any, **kwargs: Any) -> None:
+        """SGLang kills itself. A container's first process survives that, and exits with 0."""
+        try:
+            stock(*args, **kwargs)
+        finally:
+            if any(board.fault() for board in self._boards.values()):
+                _exit()
+
+
+def _exit() -> None:
+    raise SystemExit(1)

@@ -1,0 +1,92 @@
+"""Hooks in the process that takes vLLM's requests: metrics, and what clients see of a fault."""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from vllm.exceptions import GracefulHTTPError
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from dsv41_moe.adapter.drift.inspection import Inspection
+from dsv41_moe.adapter.drift.patch import Function, Hooks
+from dsv41_moe.adapter.status import Board, decode_reports, ranks
+from dsv41_moe.adapter.status.metrics import Collector
+from dsv41_moe.adapter.vllm.target import ASYNC_LLM, LAUNCHER, LLM_ENGINE, METRICS, QUESTION
+
+
+def hooks(inspection: Inspection) -> Hooks:
+    front = Front(inspection)
+    return {
+        f"{ASYNC_LLM}:AsyncLLM.get_supported_tasks": front.join_async,
+        f"{ASYNC_LLM}:AsyncLLM.check_health": front.check_health,
+        f"{LLM_ENGINE}:LLMEngine.get_supported_tasks": front.join,
+        f"{LLM_ENGINE}:LLMEngine.step": front.step,
+        f"{METRICS}:get_prometheus_registry": front.registry,
+        f"{LAUNCHER}:NoSignalServer.shutdown": front.shut_down,
+    }
+
+
+async def _fail_requests(board: Board, processor: Any, resources: Any) -> None:
+    """Those that come later wait on a core that stands still, and fail in their turn."""
+    async for fault in board.watch():
+        if resources.engine_dead:
+            return
+        if fault:
+            error = GracefulHTTPError(str(fault.refusal()), HTTPStatus.INTERNAL_SERVER_ERROR)
+            processor.propagate_error(error)
+
+
+class Front:
+    """Every front end asks its engine for the supported tasks before it serves."""
+
+    def __init__(self, inspection: Inspection) -> None:
+        self._inspection = inspection
+        self._boards: WeakKeyDictionary[Any, Board] = WeakKeyDictionary()
+        self._collector = Collector()
+        self._registries: WeakSet[Any] = WeakSet()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def _open(self, engine: Any, answers: list[str]) -> Board:
+        reports = decode_reports(*answers)
+        ranks.require_one_server(reports, "the front end", self._inspection.identity())
+        board = self._boards[engine] = self._collector.board = Board(reports)
+        return board
+
+    def join(self, stock: Function, engine: Any) -> Any:
+        if engine not in self._boards:
+            self._open(engine, engine.collective_rpc(QUESTION))
+        return stock(engine)
+
+    async def join_async(self, stock: Function, engine: Any) -> Any:
+        if engine not in self._boards and (
+            board := self._open(engine, await engine.collective_rpc(QUESTION))
+        ):
+            failing = _fail_requests(board, engine.output_processor, engine.engine_core.resources)
+            self._tasks.add(task := asyncio.create_task(failing))
+            task.add_done_callback(self._tasks.discard)
+        return await stock(engine)
+
+    def step(self, stock: Function, engine: Any) -> Any:
+        try:
+            return stock(engine)
+        except EngineDeadError:
+            self._boards.get(engine, Board()).check()
+            raise
+
+    async def check_health(self, stock: Function, engine: Any) -> None:
+        if self._boards.get(engine, Board()).fault():
+            raise EngineDeadError
+        await stock(engine)
+
+    def registry(self, stock: Function) -> Any:
+        registry = stock()
+        if registry not in self._registries:
+            self._registries.add(registry)
+            registry.register(self._collector)
+        return registry
+
+    async def shut_down(self, stock: Function, *args: Any, **kwargs: Any) -> None:
+        """vLLM's server exits with 0 when its engine has died."""
+        await stock(*args, **kwargs)
+        self._collector.board.check()
