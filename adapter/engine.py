@@ -135,9 +135,7 @@ class Engine(Protocol):
     def read_event(self, event: Any, tokens: int) -> tuple[int, str]:
         """After an event of a stream that had `tokens`, how many it has, and any error."""
 
-    def generate(
-        self, model: Path, prompt: Sequence[int], count: int, *, tensor_parallel: int = 1
-    ) -> Generation:
+    def generate(self, model: Path, prompt: Sequence[int], count: int) -> Generation:
         """Start the engine on a model, and take `count` greedy tokens from it."""
 
     def single_layers(self, max_tokens: int, rank: Rank) -> AbstractContextManager[object]:

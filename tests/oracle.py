@@ -43,12 +43,20 @@ def weights(codes, scales):
     return (1 - 2 * sign) * magnitude * factors.repeat_interleave(32, -1)
 
 
-def layer(tensors, activation, x, ids, topk_weights):
+def fp8_in_groups(rows):
+    """Rounded to E4M3 under a power-of-two scale for each 32 values."""
+    groups = rows.unflatten(-1, (-1, 32))
+    scales = (groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448).log2().ceil().exp2()
+    return ((groups / scales).to(torch.float8_e4m3fn).double() * scales).flatten(-2)
+
+
+def layer(tensors, activation, x, ids, topk_weights, rounded=lambda rows: rows):
     limit, alpha, offset = activation
 
     def project(name, expert, rows):
         bias = tensors[f"{name}_bias"][expert].double() if f"{name}_bias" in tensors else 0
-        return rows @ weights(tensors[name][expert], tensors[f"{name}_scale"][expert]).T + bias
+        matrix = weights(tensors[name][expert], tensors[f"{name}_scale"][expert])
+        return rounded(rows) @ matrix.T + bias
 
     total = torch.zeros_like(x, dtype=torch.float64)
     for expert in ids[ids >= 0].unique().tolist():

@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 from dsv41_moe.adapter.gates.session import Session, open_session
-from dsv41_moe.adapter.gates.setup import STRICT, Subject, prepared
+from dsv41_moe.adapter.gates.setup import STRICT, Subject, has_gpu, prepared
 from dsv41_moe.adapter.probe.agent import Probe
 from dsv41_moe.adapter.probe.records import Tapped
 from dsv41_moe.adapter.settings import SWITCH, Settings
@@ -76,23 +76,24 @@ def stage_diffs(first: Way, second: Way, bounds: dict[str, float]) -> Iterator[S
         ways = [[rank[layer] for rank in way.calls] for way in (first, second)]
         width = min(taps[0][tap].shape[1] for taps in ways for tap in ("input", "output"))
         choices = all("ids" in taps[0] for taps in ways)
+        one, other = (taps[0] for taps in ways)  # every rank has the same
         ahead = [
-            compare(layer, "attention", *(taps[0]["input"][-1, :width] for taps in ways)),
-            compare(layer, "router", *(_router(taps[0], choices) for taps in ways)),
+            compare(layer, "attention", one["input"][-1, :width], other["input"][-1, :width]),
+            compare(layer, "router", _router(one, choices), _router(other, choices)),
         ]
         yield from ahead
         if first.traces and second.traces:
             traces = [[rank[layer] for rank in each] for each in (first.traces, second.traces)]
             for index, stage in enumerate(INNER):
-                one, other = (torch.cat([rank[index] for rank in each]) for each in traces)
-                yield compare(layer, stage, one, other, 0 if stage == "route" else bound)
+                left, right = (torch.cat([rank[index] for rank in each]) for each in traces)
+                yield compare(layer, stage, left, right, 0 if stage == "route" else bound)
         # Stock kernels may split a layer between ranks at other columns.
-        one, other = (
+        left, right = (
             torch.stack([rank["output"][-1, :width].double() for rank in taps]).sum(0)
             for taps in ways
         )
         same_inputs = not any(each.differing for each in ahead)
-        yield compare(layer, "experts", one, other, bound if same_inputs else torch.inf)
+        yield compare(layer, "experts", left, right, bound if same_inputs else torch.inf)
 
 
 def _walked(session: Session, tokens: list[int]) -> Calls:
@@ -150,13 +151,13 @@ def run_diff(
 ) -> DiffResult:
     """For the last of the `tokens`."""
     engine = subject.engine
+    if against == "stock" and not has_gpu(settings):
+        raise Refusal(
+            "--against is stock, and this would run on the CPU",
+            "a Hopper GPU, since the engine has no MXFP4 kernels for a CPU",
+            f"run it on one with {SWITCH}_BACKEND unset, or pass --against batch",
+        )
     with prepared(subject, settings, progress, tokens=len(tokens) + 1, graphs=False) as serving:
-        if against == "stock" and not serving.gpu:
-            raise Refusal(
-                "--against is stock, and this would run on the CPU",
-                "a Hopper GPU, since the engine has no MXFP4 kernels for a CPU",
-                f"run it on one with {SWITCH}_BACKEND unset, or pass --against batch",
-            )
         progress(f"Starting {engine.target.title}'s server, which takes a minute or more")
         with open_session(engine, serving, STRICT) as session:
             if against == "stock":

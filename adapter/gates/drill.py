@@ -37,11 +37,11 @@ def _shown_faults(session: Session) -> list[Fault]:
     return [Fault(r.rank, each.name, each.fault) for r in ranks for each in r.layers if each.fault]
 
 
-def _at_rest(session: Session) -> bool:
+def _at_rest(session: Session, before: list[dict[str, int]]) -> bool:
     """Whether the steps that were under way at the fault have ended."""
-    calls = session.calls()
+    calls = session.calls(before)
     time.sleep(_PAUSE_SECONDS)
-    return calls == session.calls() and len({n for rank in calls for n in rank.values()}) == 1
+    return calls == session.calls(before) and len({n for rank in calls for n in rank.values()}) == 1
 
 
 def _write(session: Session, word: int, value: int) -> None:
@@ -56,14 +56,14 @@ def _mishandled(session: Session, tape: list[int], fault: Fault, after: int) -> 
         for rank in session.board.reports
     ]
     session.ask_each(Probe.begin, orders)
-    salt, named = uuid.uuid4().hex, fault.refusal().found
+    salt, named, before = uuid.uuid4().hex, fault.refusal().found, session.calls()
     reply = session.stream([first], len(answers), salt)
     if reply.tokens > after:
         yield f"{reply.tokens} tokens were sent"
     if named not in reply.error:
         yield f"the request did not fail with {named!r}, and had {reply.error[:300]!r}"
 
-    comes_true(lambda: _at_rest(session))
+    comes_true(lambda: _at_rest(session, before))
     calls = session.calls()
     _write(session, ledger.FAULT, 0)
     retry = session.stream([first, *answers[: after + 1]], 1, salt)
@@ -105,7 +105,7 @@ def drill(session: Session, tape: list[int]) -> Iterator[Check]:
         if index:
             _revive(session)
         fault = Fault(rank, next(layers), BAD_EXPERT_ID)
-        where = f"rank {rank}, after {after} tokens"
+        where = f"rank {rank}, after token {after}"
         faults = (f"{where}: {text}" for text in _mishandled(session, tape, fault, after))
         passed = f"{where}: named, held back, a retry refused, and unhealthy"
         yield (check := verdict("fault", faults, passed))

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple
 import msgspec
 import torch
 
-from dsv41_moe.adapter.drift.target import Installed
 from dsv41_moe.adapter.engine import Serving
 from dsv41_moe.adapter.gates.session import Session
 from dsv41_moe.adapter.gates.tape import sha256
+from dsv41_moe.adapter.probe.agent import Probe
 from dsv41_moe.adapter.probe.records import Layout, Tapped, Walk, digest
 
 _BF16_ROUNDING = 2.0**-8
@@ -97,10 +97,7 @@ def gather_evidence(session: Session, tokens: list[int]) -> Evidence:
     """Prime the first token, and force the rest."""
     before = session.calls()
     walks = session.walk(tokens[:1], tokens[1:])
-    calls = [
-        {name: now[name] - then[name] for name in now}
-        for then, now in zip(before, session.calls(), strict=True)
-    ]
+    calls = session.calls(before)
     layout, steps, engine = session.layouts[0], walks[0].steps, session.engine
     layers = list(session.board.reports[0].converted())
     joined = (taps for taps in _layer_calls(walks) if all("joined" in each for each in taps))
@@ -114,7 +111,7 @@ def gather_evidence(session: Session, tokens: list[int]) -> Evidence:
     )
     receipt = Receipt(
         format=1,
-        engine=f"{engine.target.title} {Installed(engine.target).release}",
+        engine=session.ask(Probe.release, engine.target)[0],
         numeric_class="; ".join(sorted({layer.numeric_class for layer in layers})),
         topology=topology,
         layers=len(layers),
@@ -204,6 +201,7 @@ def _topology(evidence: Evidence, asked: Serving) -> Iterator[str]:
 def judge(evidence: Evidence, tokens: list[int], asked: Serving) -> list[Check]:
     receipt, steps = evidence.receipt, len(tokens) - 1
     ran, hidden = receipt.topology, [_hidden(walk) for walk in evidence.walks]
+    copied = cache_copies(evidence.layouts[0]) > 1
     joins = f"{receipt.joins[0]} on each rank, " + (
         "equal to the float32 sum to the bit"
         if ran.ranks == 2
@@ -222,7 +220,7 @@ def judge(evidence: Evidence, tokens: list[int], asked: Serving) -> list[Check]:
         verdict(
             "cache",
             _caches(evidence),
-            f"advances at every step; ranks with one copy: {cache_copies(evidence.layouts[0])}",
+            "advances at every step" + (", and its copies are equal" if copied else ""),
         ),
         verdict(
             "topology",

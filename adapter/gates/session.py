@@ -82,12 +82,15 @@ class Session:
         self.complete(prompt, len(answers))
         return self.ask(Probe.finish)
 
-    def calls(self) -> list[dict[str, int]]:
+    def calls(self, since: list[dict[str, int]] | None = None) -> list[dict[str, int]]:
         """By rank and layer, as the devices have counted them."""
-        board = self.board
         return [
-            {layer.name: board.ledgers[rank].counts(layer.tag)[0] for layer in report.converted()}
-            for rank, report in board.reports.items()
+            {
+                layer.name: self.board.ledgers[rank].counts(layer.tag)[0]
+                - (since[rank][layer.name] if since else 0)
+                for layer in report.converted()
+            }
+            for rank, report in self.board.reports.items()
         ]
 
 
@@ -112,7 +115,7 @@ def open_session(
         log = stack.enter_context(kept_on_failure())
         address = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "probes"))
         listener = stack.enter_context(
-            socket.create_server(address, family=socket.AF_UNIX, backlog=serving.ranks)  # type: ignore[arg-type]
+            socket.create_server(address, family=socket.AF_UNIX, backlog=serving.ranks)
         )
         environment = engine.environment(gpu=serving.gpu) | {records.SOCKET_VARIABLE: address}
         command = engine.probed_server(serving)

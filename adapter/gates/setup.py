@@ -14,6 +14,7 @@ from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
 from dsv41_moe.kernels.moe import Refusal, has_kernels
 
 STRICT = {f"{SWITCH}_STRICT": "2"}
+_DEMO_RANKS = (1, 2, 4, 8)
 
 
 class Subject(NamedTuple):
@@ -26,8 +27,12 @@ class Subject(NamedTuple):
     flags: Sequence[str] = ()
 
 
+def has_gpu(settings: Settings) -> bool:
+    return settings.backend == "auto" and has_kernels(torch.device("cuda"))
+
+
 def _on_gpus(subject: Subject, settings: Settings, progress: Callable[[str], None]) -> bool:
-    if settings.backend == "auto" and has_kernels(torch.device("cuda")):
+    if has_gpu(settings):
         if subject.ranks > (count := torch.cuda.device_count()):
             raise Refusal(
                 f"--tp is {subject.ranks}, and the GPUs here number {count}",
@@ -51,6 +56,9 @@ def prepared(
     """For requests of up to `tokens` tokens, in CUDA graphs if there is a GPU and `graphs`."""
     if not enabled():
         raise Refusal(f"{SWITCH} turns the plugin off", "the plugin on, to examine it", "unset it")
+    if subject.model is None and subject.ranks not in _DEMO_RANKS:
+        found = f"the demo's model does not split among {subject.ranks} ranks"
+        raise Refusal(found, "1, 2, 4 or 8 of them", "choose another --tp, or name a model")
     Inspection(subject.engine.target, settings).verify()
     gpu = _on_gpus(subject, settings, progress)
     with TemporaryDirectory(prefix="dsv41-moe-") as folder:

@@ -15,7 +15,7 @@ Tokens = Annotated[
 ]
 
 
-class Tape(msgspec.Struct, frozen=True):
+class Tape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: Literal[1]
     tokens: Tokens
     sha256: str | None = None

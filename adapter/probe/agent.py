@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dsv41_moe.adapter.drift.target import Installed, Target
 from dsv41_moe.adapter.probe import records
 from dsv41_moe.adapter.probe.records import Layout, Order, Step, Tapped, Walk, digest
 from dsv41_moe.adapter.probe.taps import Taps
@@ -104,6 +105,9 @@ class Probe:
 
     def reports(self) -> list[RankReport]:
         return ranks.gather()
+
+    def release(self, target: Target) -> str:
+        return f"{target.title} {Installed(target).release}"
 
     def layout(self) -> Layout:
         specs = [layer.spec for layer in self.taps.layers.values()]

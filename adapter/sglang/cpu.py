@@ -4,10 +4,12 @@ Only a process that our own commands start, or that calls `install`, has them.
 """
 
 import sys
+from itertools import pairwise
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -28,12 +30,43 @@ def _widen_dots() -> None:
     interpreter.InterpreterBuilder.create_dot = create_dot
 
 
+def _decode_attention(
+    query: torch.Tensor,
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    output: torch.Tensor,
+    starts: torch.Tensor,
+    slots: torch.Tensor,
+    *rest: Any,
+    logit_cap: float = 0,
+    sinks: torch.Tensor | None = None,
+    **_: Any,
+) -> None:
+    """The interpreter would take most of a step. A cache is [slots, heads, head size]."""
+    scale, heads = rest[4], query.shape[1]
+    for request, (start, end) in enumerate(pairwise(starts[: len(query) + 1].tolist())):
+        keys, values = (
+            cache[slots[start:end]].repeat_interleave(heads // cache.shape[1], 1).float()
+            for cache in (key_cache, value_cache)
+        )
+        logits = scale * torch.einsum("hd,thd->th", query[request].float(), keys)
+        if logit_cap:
+            logits = logit_cap * (logits / logit_cap).tanh()
+        shares = (logits if sinks is None else torch.cat([logits, sinks[None]])).softmax(0)
+        output[request] = torch.einsum("th,thd->hd", shares[: len(keys)], values)
+
+
 def install() -> None:
+    from sglang.kernels.ops.attention import decode_attention
     from sglang.srt.layers import quantization
+    from sglang.srt.model_executor import model_runner
     from sglang.srt.utils import numa_utils
 
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.mxfp4.Mxfp4Config
     # Off CUDA, a rotary embedding imports an operator from here, which the torch path never calls.
     sys.modules["vllm._custom_ops"] = mock.NonCallableMock(spec=["rotary_embedding"])
     numa_utils.init_threads_binding = mock.Mock(return_value="all")  # it wants a node for each rank
+    # Ranks get the shards that GPUs would, and not ones padded for a CPU's matrix units.
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
+    decode_attention.decode_attention_fwd = _decode_attention
     _widen_dots()

@@ -82,13 +82,11 @@ class Sglang:
         about = event["meta_info"]
         return about["completion_tokens"], (about["finish_reason"] or {}).get("message", "")
 
-    def generate(
-        self, model: Path, prompt: Sequence[int], count: int, *, tensor_parallel: int = 1
-    ) -> Generation:
+    def generate(self, model: Path, prompt: Sequence[int], count: int) -> Generation:
         from dsv41_moe.adapter.sglang.scheduler import ReportingEngine
 
         arguments = engine_arguments(len(prompt) + count, **where_it_runs())
-        engine = ReportingEngine(model_path=str(model), tp_size=tensor_parallel, **arguments)
+        engine = ReportingEngine(model_path=str(model), **arguments)
         try:
             result = engine.generate(
                 input_ids=list(prompt),

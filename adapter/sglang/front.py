@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from http import HTTPStatus
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import msgspec
 from sglang.srt.managers.io_struct import AbortReq
-from sglang.srt.managers.tokenizer_manager import ServerStatus
+from sglang.srt.managers.tokenizer_manager import ServerStatus, print_exception_wrapper
 
 from dsv41_moe.adapter.drift.inspection import PLUGIN_NAME, Inspection
 from dsv41_moe.adapter.drift.patch import Function, Hooks
@@ -64,21 +66,26 @@ class Front:
         self._inspection = inspection
         self._boards: WeakKeyDictionary[Any, Board] = WeakKeyDictionary()
 
+    def _open(self, answers: list[Any]) -> Board:
+        if None in answers:
+            raise ranks.absent("a scheduler")
+        reports = msgspec.convert([*chain(*answers)], list[RankReport])
+        ranks.require_one_server(reports, "the front end", self._inspection.identity())
+        return Board(reports)
+
     async def join(self, stock: Function, manager: Any) -> Any:
         states = await stock(manager)
-        found = [report for state in states for report in state.pop(PLUGIN_NAME, ())]
+        answers = [state.pop(PLUGIN_NAME, None) for state in states]
         if manager not in self._boards:
-            reports = msgspec.convert(found, list[RankReport])
             try:
-                ranks.require_one_server(reports, "the front end", self._inspection.identity())
-                board = self._boards[manager] = Board(reports)
+                board = self._boards[manager] = self._open(answers)
             except Refusal as refusal:
                 logger.error("%s", refusal)
-                manager.server_status = ServerStatus.Starting
                 asyncio.get_running_loop().call_soon(_exit)
                 raise
             if board:
-                manager.asyncio_tasks.add(asyncio.create_task(_watch(manager, board)))
+                watch = print_exception_wrapper(partial(_watch, manager, board))
+                manager.asyncio_tasks.add(asyncio.create_task(watch))
         return states
 
     async def generate(

@@ -34,7 +34,7 @@ def hooks(inspection: Inspection) -> Hooks:
 
 def _claim(register: Register, layer: Any, *, in_fp8_checkpoint: bool) -> Dsv41Method | None:
     claimed = register.claim(layer, translate.describe, get_parallel().tp_group)
-    return claimed and Dsv41Method(claimed, in_fp8_checkpoint=in_fp8_checkpoint)
+    return Dsv41Method(claimed, in_fp8_checkpoint=in_fp8_checkpoint) if claimed else None
 
 
 def _claim_fp8(register: Register, stock: Function, config: Any, layer: Any, prefix: str) -> Any:

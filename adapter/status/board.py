@@ -31,7 +31,7 @@ class Fault(NamedTuple):
 
 def _open(report: RankReport) -> Ledger | None:
     try:
-        return report.ledger and Ledger.open(report.ledger)
+        return Ledger.open(report.ledger) if report.ledger else None
     except OSError as error:
         raise Refusal(
             f"the fault word of rank {report.rank} is out of this process's reach: {error}",

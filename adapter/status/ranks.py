@@ -22,7 +22,7 @@ _REQUIRED = "the same settings, pin and numeric class in every process"
 
 def _store() -> Any:
     world: Any = distributed.group.WORLD
-    return distributed.PrefixStore("dsv41_moe", world.get_group_store())
+    return distributed.PrefixStore("dsv41_moe", world.get_group_store())  # type: ignore[attr-defined]
 
 
 def own_rank() -> int:

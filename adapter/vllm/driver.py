@@ -80,13 +80,11 @@ class Vllm:
             return tokens, event["error"]["message"]
         return tokens + sum(len(choice["token_ids"]) for choice in event["choices"]), ""
 
-    def generate(
-        self, model: Path, prompt: Sequence[int], count: int, *, tensor_parallel: int = 1
-    ) -> Generation:
+    def generate(self, model: Path, prompt: Sequence[int], count: int) -> Generation:
         from vllm import LLM, SamplingParams
 
         arguments = engine_arguments(len(prompt) + count, **where_it_runs())
-        engine = LLM(str(model), tensor_parallel_size=tensor_parallel, **arguments)
+        engine = LLM(str(model), **arguments)
         try:
             greedy = SamplingParams(
                 temperature=0, max_tokens=count, ignore_eos=True, prompt_logprobs=0

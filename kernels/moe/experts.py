@@ -205,7 +205,7 @@ class Experts:
         expert_map: torch.Tensor | None = None,
         plans: Iterable[Plan] = (),
     ) -> None:
-        """Reserve scratch for `rows` tokens, and compile every kernel that a call can need.
+        """Reserve scratch for `rows` tokens, and compile and test each kernel that a call needs.
 
         That is a call on one of `plans`, or on any plan if none are given.
         """
@@ -217,9 +217,7 @@ class Experts:
 
         plans, rows = tuple(plans) or all_plans(self.geometry), min(rows, buffers.rows)
         with torch.cuda.device(self.device):
-            trials = warmup.trials(self.layer, plans, rows, expert_map, workspace.fault)
-            for trial in warmup.compile_trials(self.layer, trials, buffers):
-                self._run(trial.batch, workspace, trial.key.plan)  # loads them onto the device
+            warmup.warm(self.layer, plans, rows, expert_map, workspace.fault, buffers)
 
     def _batch(
         self,

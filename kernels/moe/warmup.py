@@ -14,9 +14,11 @@ import torch
 import triton
 
 from dsv41_moe.kernels.moe import checks
+from dsv41_moe.kernels.moe.cache import wary_cache
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
 from dsv41_moe.kernels.moe.hopper import launch
 from dsv41_moe.kernels.moe.keys import KeyGuard, LayerKey
+from dsv41_moe.kernels.moe.selftest import self_test
 from dsv41_moe.kernels.moe.stages.route import sort_ranges
 from dsv41_moe.kernels.moe.submit import OPTIONS
 from dsv41_moe.kernels.moe.workspace import Buffers
@@ -117,3 +119,24 @@ def compile_trials(layer: PackedLayer, calls: Iterable[Trial], buffers: Buffers)
         for trial, kernels in requested:
             launch.run(layer, trial.batch, buffers, trial.key.plan, partial(_request, kernels))
     return [trial for trial, kernels in requested if GUARD.admit(trial.key, _baked(kernels))]
+
+
+def warm(
+    layer: PackedLayer,
+    plans: Iterable[Plan],
+    rows: int,
+    expert_map: torch.Tensor | None,
+    fault: torch.Tensor,
+    buffers: Buffers,
+) -> None:
+    """Compile, load and test the kernels that are new to the process."""
+
+    def run(layer: PackedLayer, batch: Batch, plan: Plan) -> None:
+        launch.run(layer, batch, buffers, plan)
+
+    with wary_cache():
+        new = compile_trials(layer, trials(layer, plans, rows, expert_map, fault), buffers)
+        for trial in new:
+            run(layer, trial.batch, trial.key.plan)
+    if new:
+        self_test(layer, [*dict.fromkeys(t.key.plan for t in new)], new[0].batch, rows, run)

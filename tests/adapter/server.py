@@ -1,58 +1,41 @@
-"""An engine's server in a process group of its own, on the loopback interface."""
+"""An engine's server on a model that has only a config, and what any such server must do."""
 
 import json
 import os
-import signal
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
+from urllib.error import HTTPError
 
-START_SECONDS = 1200
+import msgspec
+import pytest
+
+from dsv41_moe.adapter import server as servers
+from dsv41_moe.adapter.gates.drill import comes_true
+from dsv41_moe.adapter.status.ledger import FAULT, Address, Ledger
+from tests.adapter.cli.command import run_json
+
 ROOT = Path(__file__).parents[2]
 
 
-class Server:
-    def __init__(self, process, port, log):
-        self.process, self.port, self.log = process, port, log
-
-    def request(self, path, body=None, **headers):
-        data = None if body is None else json.dumps(body).encode()
-        url = f"http://127.0.0.1:{self.port}{path}"
-        request = Request(url, data, {"Content-Type": "application/json", **headers})
-        with build_opener(ProxyHandler({})).open(request, timeout=300) as response:
-            return json.loads(response.read() or "null")
-
-    def started(self):
-        """Wait until it is healthy or has ended."""
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError):
-                self.request("/health")
-                return True
-            time.sleep(0.5)
-        return False
-
-
-@contextmanager
 def launch(folder, config, arguments, variables):
     """`arguments` are a module and its flags."""
     (folder / "config.json").write_text(json.dumps(config))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [sys.executable, "-m", *arguments, "--host=127.0.0.1", f"--port={port}"]
-    environment = os.environ | variables
-    log = folder / "server.log"
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command, stdout=output, stderr=output, env=environment, cwd=ROOT, process_group=0
-        )
-    try:
-        yield Server(process, port, log)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    path = [variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH"), ROOT]
+    variables = variables | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
+    return servers.launch(list(map(str, arguments)), variables, folder / "server.log")
+
+
+def shown_layers(server):
+    (rank,) = run_json("status", server.url)["ranks"]
+    return rank["layers"]
+
+
+def assert_stops_on_a_fault(server, address, request):
+    """With nothing to hold it, and a client that does not stream."""
+    Ledger.open(msgspec.convert(address, Address)).words[FAULT] = 1 * 256 + 1
+    with pytest.raises(HTTPError) as failure:
+        request()
+    assert failure.value.code == 500
+    assert b"fault 1 on rank 0 in layer model.layers.1." in failure.value.read()
+    assert not server.healthy()
+    assert comes_true(lambda: server.process.poll() is not None)
+    assert server.process.returncode != 0

@@ -3,6 +3,7 @@
 The record is made on the device, so a CUDA graph's replays write it too.
 """
 
+import msgspec
 import torch
 import triton
 
@@ -51,6 +52,7 @@ class Tape:
             "backend": experts.backend,
             "precision": experts.precision,
             "replays": int(self.calls) - self.eager_calls,
+            "calls": int(self.calls),
             "eager_calls": self.eager_calls,
             "input_rms": float(call[0].float().square().mean().sqrt()),
             "routes": int((call[1] >= 0).sum()),
@@ -80,10 +82,10 @@ def listen_after(audit):
     """Note what is compiled after the last call of an adapter's audit."""
     stock = audit.report
 
-    def report(model):
+    def report(*args):
         COMPILED.clear()  # a draft warms up after its target's audit
         triton.knobs.compilation.listener = _note_compile
-        return stock(model)
+        return stock(*args)
 
     audit.report = report
 
@@ -109,7 +111,16 @@ class Probe:
 
     def late_work(self):
         scratch = {layer.converted().workspace.scratch.data_ptr() for layer in TAPES}
-        return {"compiled": COMPILED, "scratch": list(scratch)}
+        ledger = msgspec.to_builtins(next(iter(TAPES))._runtime.ledger.address)
+        found = {"compiled": COMPILED, "scratch": list(scratch), "ledger": ledger}
+        return found | {"reserved": torch.cuda.memory_reserved()}
 
     def read_tapes(self):
         return [tape.read() for tape in TAPES.values()]
+
+
+def assert_counted(before, after, layers):
+    """What `status` showed around some requests, against those requests' tapes."""
+    added = [now["calls"] - then["calls"] for then, now in zip(before, after, strict=True)]
+    assert sorted(added) == sorted(layer["calls"] for layer in layers)
+    assert all(layer["rows"] > layer["calls"] > 0 == layer["fault"] for layer in after)

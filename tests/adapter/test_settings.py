@@ -9,7 +9,9 @@ from dsv41_moe.kernels.refusal import Refusal
 
 def test_installed_means_on_with_automatic_choices():
     assert enabled({})
-    assert read_settings({"PATH": "/bin"}) == Settings("auto", "auto", 2048, "", (), (), (), False)
+    assert read_settings({"PATH": "/bin"}) == Settings(
+        1, "auto", "auto", 2048, "", (), (), (), False
+    )
 
 
 @pytest.mark.parametrize("value", ["0", " 0 ", '"0"', "'false'", "OFF", "No", "0\r"])
@@ -20,6 +22,12 @@ def test_off_as_people_type_it(value):
 @pytest.mark.parametrize("value", ["", "1", "True", "on", ' "yes" '])
 def test_on_as_people_type_it(value):
     assert enabled({"DSV41_MOE": value})
+
+
+def test_the_strict_level_as_people_type_it():
+    assert [read_settings({"DSV41_MOE_STRICT": t}).strict for t in ("", " 0\r", '"2"')] == [1, 0, 2]
+    with pytest.raises(Refusal, match="0, 1 or 2"):
+        read_settings({"DSV41_MOE_STRICT": "3"})
 
 
 def test_a_switch_that_is_neither_is_refused():
@@ -78,7 +86,7 @@ def test_values_as_people_type_them():
         "DSV41_MOE_BACKEND": "",
         "DSV41_MOE_SCRATCH_MB": "' 256 '",
     }
-    assert read_settings(environment) == Settings("bf16", "auto", 256)
+    assert read_settings(environment) == Settings(1, "bf16", "auto", 256)
 
 
 @pytest.mark.parametrize(

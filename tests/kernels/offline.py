@@ -12,10 +12,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from dsv41_moe.kernels.moe import Refusal, Workspace, checks, warmup
+from dsv41_moe.kernels.moe.cache import wary_cache
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
 from dsv41_moe.kernels.moe.hopper import launch
 from dsv41_moe.kernels.moe.submit import OPTIONS
-from dsv41_moe.kernels.plans import all_plans
+from dsv41_moe.kernels.plans import Geometry, all_plans
 from tests import oracle
 from tests.kernels.helpers import convert
 
@@ -104,3 +105,21 @@ def second_layers(geometry):
     with mock.patch.object(PackedLayer, "key", return_value=first.key(None)):
         outcomes["bias left out of the key"] = warm(biased)
     return outcomes | {"bias": warm(biased)}
+
+
+def through_a_cache(folder):
+    """The sizes of a call's kernels as a fresh process would get them, and how many it built."""
+    _start()
+    triton.knobs.cache.dir = str(folder)
+    layer, found, hits = _layer(Geometry(8, 64, 64, 2, "bf16")), [], []
+    triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
+
+    def find(kernel, grid, *args, **options):
+        kernel.device_caches.clear()
+        found.append(kernel.warmup(*args, grid=grid, **OPTIONS, **options).asm["cubin"])
+
+    workspace, plans = Workspace("cpu"), all_plans(layer.geometry)[:1]
+    trial = next(warmup.trials(layer, plans, 1, None, workspace.fault))
+    with wary_cache():
+        launch.run(layer, trial.batch, workspace.reserve(layer.geometry, 1), plans[0], find)
+    return list(map(len, found)), hits.count(False)

@@ -56,3 +56,18 @@ def test_a_layer_that_differs_in_nothing_baked_shares_every_kernel(builds):
 def test_one_key_for_two_baked_values_is_refused_by_the_values_name(builds):
     refusal = builds["second"].result()["bias left out of the key"]
     assert refusal.found.startswith("one key was asked for launch 1 (grouped_gemm) bias = None")
+
+
+def test_a_cache_that_is_cut_short_or_cannot_be_written_stops_no_warm_up(tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+
+        def compiled(folder=tmp_path):
+            return process.submit(offline.through_a_cache, folder).result()
+
+        sizes, built = compiled()
+        assert (built, compiled()) == (4, (sizes, 0))
+        for pattern in ("_combine.cubin", "_combine.json", "__grp___combine.json"):
+            (path,) = tmp_path.glob(f"*/{pattern}")
+            path.write_bytes(path.read_bytes()[:-2])
+            assert (compiled(), compiled()) == ((sizes, 1), (sizes, 0))
+        assert compiled(path / "under a file") == (sizes, 4)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv41_moe.kernels.moe import Activation, Experts, Refusal, Workspace
-from dsv41_moe.kernels.plans import Schedule, all_plans
+from dsv41_moe.kernels.plans import Schedule, all_plans, scratch_bytes
 from tests import oracle
 from tests.kernels.helpers import convert, same_bits
 
@@ -277,3 +277,63 @@ def test_malformed_layers_are_refused(change, message):
 def test_a_meaningless_activation_is_refused(arguments):
     with pytest.raises(Refusal, match="a positive limit"):
         Activation(*arguments)
+
+
+def test_a_call_is_counted_once_with_all_its_rows_and_a_warm_up_is_not(tensors, call, device):
+    experts = convert(tensors, TOP_K)
+    workspace = Workspace(device, scratch_bytes(experts.geometry, 7))
+    experts.warm(7, workspace, plans=all_plans(experts.geometry)[:1])
+    experts.trace(*call)
+    experts(*(part[:0] for part in call))
+    assert experts.counters.tolist() == [0, 0]
+    experts(*call, workspace=workspace)
+    experts(*call, plan=Schedule([(30, all_plans(experts.geometry)[0])]))
+    experts(*(part[:1] for part in call))
+    assert experts.counters.tolist() == [3, 201]
+
+
+def test_the_fault_word_keeps_the_first_fault_and_its_layers_tag(tensors, call, device):
+    x, ids, weights = call
+    ids[50, 0] = EXPERTS
+    workspace = Workspace(device)
+    for tag in (7, 9):
+        experts = convert(tensors, TOP_K)
+        experts.tag = tag
+        experts(x, ids, weights, workspace=workspace)
+    assert workspace.fault.item() == 7 * 256 + 1
+
+
+def test_a_few_channels_a_thousand_times_the_rest_cost_no_more_than_scales_for_groups(device):
+    """Those channels' weights are zero, so that the others alone decide the result."""
+    tensors = oracle.checkpoint(EXPERTS, 1024, 256, device=device)
+    tensors["w13"][:, :, ::128] = 0
+    x, ids, weights = oracle.inputs(100, 1024, EXPERTS, TOP_K, device=device)
+    x[:, ::256] *= 1000
+    wanted = oracle.layer(tensors, oracle.DEEPSEEK, x, ids, weights)
+    grouped = oracle.layer(tensors, oracle.DEEPSEEK, x, ids, weights, oracle.fp8_in_groups)
+    got = convert(tensors, TOP_K, precision="fp8")(x, ids, weights)
+    assert oracle.error(got, wanted) < 1.1 * oracle.error(grouped, wanted)
+
+
+def test_seventy_thousand_tokens(device, precision):
+    tensors = oracle.checkpoint(4, 64, 32, device=device)
+    experts = convert(tensors, 2, precision=precision)
+    call = oracle.inputs(70_001, 64, 4, 2, device=device)
+    assert_right(experts(*call), experts, tensors, *call)
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_each_traced_stage_follows_from_the_one_before(experts, tensors, call, rows):
+    x, ids, weights = (part[:rows] for part in call)
+    ids[0, 1] = -1
+    stages, rounding = experts.trace(x, ids, weights), oracle.ERROR_BOUND[experts.precision]
+    assert torch.equal(stages.route.long(), ids.long())
+    assert oracle.error(stages.quantise, x) < rounding
+    assert oracle.error(stages.requantise, stages.first_gemm) < rounding
+    assert same_bits(stages.sum, experts(x, ids, weights))
+    assert not any(stage[0, 1].any() for stage in stages[2:5])
+    w13, w2 = (oracle.weights(tensors[w], tensors[f"{w}_scale"])[ids[-1, 2]] for w in ("w13", "w2"))
+    gate, up = (w13 @ stages.quantise[-1].double()).chunk(2)
+    activated = torch.nn.functional.silu(gate.clamp(max=10)) * up.clamp(-10, 10)
+    assert oracle.error(stages.first_gemm[-1, 2], activated) < 0.004
+    assert oracle.error(stages.second_gemm[-1, 2], w2 @ stages.requantise[-1, 2].double()) < 0.004

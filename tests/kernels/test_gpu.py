@@ -4,7 +4,8 @@ import pytest
 import torch
 import triton
 
-from dsv41_moe.kernels.moe import Experts, Workspace
+from dsv41_moe.kernels.moe import Experts, Refusal, Workspace
+from dsv41_moe.kernels.moe.hopper import launch
 from dsv41_moe.kernels.plans import all_plans, scratch_bytes
 from tests import oracle
 from tests.kernels.helpers import convert, same_bits
@@ -64,13 +65,53 @@ def test_small_integers_are_exact_under_every_plan(tensors, precision):
         assert torch.equal(experts(*call, plan=plan), wanted), plan
 
 
-def test_a_thousand_calls_of_any_size_give_their_rows_bits(experts):
-    call = inputs(600)
-    whole = experts(*call)
-    ends = torch.randint(0, 601, (1000, 2), generator=torch.Generator().manual_seed(0))
-    for start, stop in ends.sort().values.tolist():
-        rows = slice(start, start + 1 + (stop - start) ** 2 // 600)
-        assert same_bits(experts(*(part[rows] for part in call)), whole[rows])
+def test_ten_thousand_calls_of_any_size_and_routing_give_the_bits_of_their_rows_alone(experts):
+    generator = torch.Generator().manual_seed(0)
+    x, ids, weights = inputs(2048)
+    ids[:512] = torch.randint(-1, EXPERTS, (512, TOP_K), generator=generator)  # with repeats
+    ids[512:768] %= 2
+    alone = torch.cat(
+        [experts(*row) for row in zip(*(t.split(1) for t in (x, ids, weights)), strict=True)]
+    )
+    wrong = torch.zeros((), dtype=torch.int64, device="cuda")
+    for size, window, start in torch.rand(10_000, 3, generator=generator).tolist():
+        rows = torch.randint(int(2048**window), (int(3000**size),), generator=generator)
+        rows = ((rows + int(2048 * start)) % 2048).cuda()
+        got = experts(x[rows], ids[rows], weights[rows])
+        wrong += (got.view(torch.int16) != alone[rows].view(torch.int16)).sum()
+    assert wrong == 0
+
+
+def test_a_graphs_replays_are_counted_and_its_capture_is_not(experts):
+    call = inputs(5)
+    experts(*call)
+    before, graph = experts.counters.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        experts(*call)
+    for _ in range(7):
+        graph.replay()
+    assert (experts.counters - before).tolist() == [7, 35]
+
+
+@pytest.mark.parametrize(("hidden", "intermediate"), [(32768, 64), (64, 32768)])
+def test_the_warm_ups_small_integers_are_exact_at_the_widest_layers(hidden, intermediate):
+    experts = convert(oracle.checkpoint(1, hidden, intermediate, device="cuda"), 1, precision="fp8")
+    workspace, plans = Workspace(), all_plans(experts.geometry)[-1:]
+    experts.warm(128, workspace, plans=plans)
+    assert workspace.scratch.any()
+
+
+def test_a_kernel_that_is_wrong_in_one_tile_width_is_refused_at_warm_up(monkeypatch):
+    experts, stock = convert(oracle.checkpoint(3, 96, 160, device="cuda"), 2), launch.run
+
+    def miscompiled(layer, batch, buffers, plan, *submit):
+        stock(layer, batch, buffers, plan, *submit)
+        if plan.tokens == 128 and len(batch.tokens) == 32:
+            batch.out[31, 95] += 1
+
+    monkeypatch.setattr(launch, "run", miscompiled)
+    with pytest.raises(Refusal, match="plan t128 gives a wrong sum of small integers for 32"):
+        experts.warm(128, Workspace(), plans=all_plans(experts.geometry)[-2:])
 
 
 @pytest.mark.parametrize("rows", [1, 33, 301])

@@ -24,7 +24,8 @@ def _combine(
     COLUMNS: tl.constexpr,
 ) -> None:
     gdc_launch_dependents()
-    if tl.program_id(0) == 0:  # while the second GEMM runs, which hides a trip to host memory
+    # The second GEMM is still running, which hides a trip to host memory.
+    if counters is not None and tl.program_id(0) == 0:
         which = tl.arange(0, 2)
         added = tl.where(which == 0, calls, tl.num_programs(0) // tl.cdiv(HIDDEN, COLUMNS))
         tl.atomic_add(counters + which, added.to(tl.int64), sem="relaxed")

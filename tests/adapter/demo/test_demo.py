@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from dsv41_moe.adapter.process import run_apart
 from tests.adapter.cli.command import run
 
 
@@ -26,20 +25,6 @@ def test_the_demo_gives_transformers_tokens_and_names_its_backend(engine, device
     assert "2 of 2 expert layers converted" in result.stdout
     assert f"backend {'reference' if device == 'cpu' else 'hopper'}" in result.stdout
     assert ("slow reference backend" in result.stderr) == (device == "cpu")
-
-
-def test_two_tensor_parallel_ranks_give_the_same_tokens(engine, tiny):
-    count = len(tiny.expected_tokens)
-    generation = run_apart(
-        engine.environment(gpu=False),
-        engine.generate,
-        tiny.folder,
-        tiny.prompt,
-        count,
-        tensor_parallel=2,
-    )
-    assert generation.tokens == tiny.expected_tokens
-    assert [len(rank.converted) for rank in generation.ranks] == [2, 2]
 
 
 @pytest.mark.vllm

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from dsv41_moe.adapter.layer import Layer, LayerSpec, Runtime, audit
-from dsv41_moe.adapter.planning import Limits
+from dsv41_moe.adapter.planning import Decode, Limits
 from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.adapter.status import Decline
 from dsv41_moe.kernels.moe import Activation, Refusal
 from dsv41_moe.kernels.plans import scratch_bytes
 from tests import oracle
@@ -105,7 +106,7 @@ def test_layers_share_one_scratch_and_one_summary():
     layers = [converted(shared, weights(wide)) for wide in (False, False, True)]
     (workspace,) = {layer.converted().workspace for layer in layers}
     assert workspace.limit == 7 << 20
-    report = audit("Model", layers, 4)
+    report = audit("Model", [*layers, Decline("other", "a reason")])
     assert [plan.precision for plan in report.plans] == ["fp8", "bf16"]
     assert report.summary().startswith(
         "dsv41-moe: Model: 3 of 4 expert layers converted, precision fp8 in 2 and bf16 in 1, "
@@ -124,9 +125,53 @@ def test_eight_more_layers_add_no_scratch(device):
     layers += [add() for _ in range(8)]
     assert all(layer.converted().workspace.scratch is scratch for layer in layers)
     assert all(layer.converted().experts.workspace.scratch.nbytes == 0 for layer in layers)
-    assert audit("Model", layers, 9).scratch_bytes == scratch_bytes(SPEC.geometry("fp8"), 16)
+    assert audit("Model", layers).scratch_bytes == scratch_bytes(SPEC.geometry("fp8"), 16)
 
 
 def test_a_ladder_that_the_scratch_cannot_hold_is_refused_before_loading():
     with pytest.raises(Refusal, match=r"layers\.3\.experts: one launch can run \d+ rows"):
         Layer(SPEC, runtime(scratch_mb=1, ladder=(4096,)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "limits", "rows"),
+    [
+        ({"graph_bs": (1, 2)}, Limits(16, (Decode(1, 8, (1, 2, 4, 8)),)), "4,8"),
+        ({"scratch_mb": 1}, Limits(4096, graph_rows=(8, 3000)), "3000"),
+    ],
+)
+def test_only_level_2_refuses_a_graph_with_no_plan_of_its_own(settings, limits, rows):
+    Layer(replace(SPEC, limits=limits), runtime(**settings))
+    with pytest.raises(Refusal, match=f"its graphs of {rows} rows have no plan"):
+        Layer(replace(SPEC, limits=limits), runtime(strict=2, **settings))
+
+
+def test_a_batch_far_past_the_engines_limit_runs_and_is_one_call_in_the_ledger(device):
+    shared = runtime() if device == "cpu" else Runtime(Settings())
+    tensors = oracle.checkpoint(SPEC.experts, SPEC.hidden, SPEC.intermediate, device=device)
+    layers = [
+        converted(shared, [t.clone() for t in tensors.values()], device=torch.device(device))
+        for _ in range(2)
+    ]
+    x, ids, routing = call = oracle.inputs(200, SPEC.hidden, SPEC.experts, 2, device=device)
+    got = layers[1].run(*call)
+    assert oracle.error(got, oracle.layer(tensors, oracle.DEEPSEEK, *call)) < 0.06
+    assert [shared.ledger.counts(tag) for tag in range(2)] == [[0, 0], [1, 200]]
+    assert not shared.ledger.fault()
+    ids[199, 1] = SPEC.experts
+    for layer in reversed(layers):
+        layer.run(x, ids, routing).cpu()
+    assert shared.ledger.fault() == 1 * 256 + 1
+
+
+@pytest.mark.gpu
+def test_converting_a_model_takes_at_most_one_layer_more_and_keeps_nothing_twice():
+    sizes = {"experts": 384, "routed_experts": 384, "hidden": 5120, "intermediate": 288, "top_k": 6}
+    shared, device = Runtime(Settings()), torch.device("cuda")
+    loaded = [list(oracle.checkpoint(384, 5120, 288, device=device).values()) for _ in range(3)]
+    one_layer = sum(tensor.nbytes for tensor in loaded[0])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    layers = [converted(shared, tensors, device=device, **sizes) for tensors in loaded]
+    assert torch.cuda.max_memory_allocated() - before < one_layer
+    assert torch.cuda.memory_allocated() - before < 0.03 * one_layer * len(layers)

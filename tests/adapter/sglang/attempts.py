@@ -2,6 +2,7 @@
 
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from sglang.srt.lora.layers import FusedMoEWithLoRA
 from sglang.srt.model_executor.model_runner_components import weight_updater
 from sglang.srt.plugins import load_plugins
 
-from dsv41_moe.adapter.drift.patch import Patch
+from dsv41_moe.adapter.drift.patch import Patch, patched
 from dsv41_moe.adapter.engine import LayerShape, Weights
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.sglang import audit, loaders, standalone
@@ -39,6 +40,7 @@ FLAGS = {
     "paged": {"enable_paged_experts": True},
     "eplb": {"enable_eplb": True},
     "micro_batches": {"enable_two_batch_overlap": True},
+    "hosts": {"ranks": 2, "nnodes": 2},
     "offload": {"cpu_offload_gb": 1},
     "sharded_state": {"load_format": "sharded_state"},
     "weight_cache": {"weight_cache_mode": "client"},
@@ -175,4 +177,17 @@ def switching():
             act()
             entry = FusedOpPool.get_fused_func("none", "flashinfer_mxfp4")
             states.append((type(_built("layer").quant_method).__name__, entry.__name__))
-    return states
+        return states, _levels()
+
+
+def _levels():
+    """What becomes of layers that we cannot take, at the levels other than the default."""
+    with patched(SGLANG, Settings(backend="reference", strict=0)):
+        ours, half = loaded("ours", SHAPE, _checkpoint()), _built("half", params_dtype=torch.half)
+        report = audit.report(torch.nn.ModuleDict({"ours": ours, "other": half}), strict=0)
+        stock_entry = {("none", "flashinfer_mxfp4"): lambda *_: SimpleNamespace(hidden_states=1)}
+        with mock.patch.dict(FusedOpPool._fused_funcs, stock_entry):
+            pool = _through_the_pool(half), torch.equal(_through_the_pool(ours), ours(X, ROUTES))
+    with patched(SGLANG, Settings(backend="reference", strict=2)), pytest.raises(Refusal) as caught:
+        _built("bf16", quant_config=None)
+    return type(half.quant_method).__name__, report.declined, pool, caught.value.found

@@ -1,6 +1,6 @@
 """A plugin that tapes the expert layers of an SGLang server, and adds them to /server_info."""
 
-from functools import partial
+from functools import partial, partialmethod
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.managers.scheduler import Scheduler
@@ -26,7 +26,7 @@ def _run_recorded(self, tokens, topk_ids, topk_weights, *rest, stock=Layer.run):
     return output
 
 
-def _state_with_tapes(self, request, stock=Scheduler.get_internal_state):
+def _state_with_tapes(self, request, stock):
     answer, probe = stock(self, request), tapes.Probe()
     used = any(int(tape.calls) for tape in tapes.TAPES.values())
     answer.internal_state |= {"tapes": probe.read_tapes() if used else [], **probe.late_work()}
@@ -39,4 +39,6 @@ def register():
     tapes.listen_after(audit)
     loader.initialize_dummy_weights = _load_seeded
     Layer.run = _run_recorded
-    Scheduler.get_internal_state = _state_with_tapes
+    Scheduler.get_internal_state = partialmethod(
+        _state_with_tapes, stock=Scheduler.get_internal_state
+    )

@@ -30,7 +30,7 @@ def as_rank(number=0, ranks=1, ep_size=1, **flags):
     """With no other process to talk to."""
     with (
         standalone.configured(number, ranks, ep_size, **flags),
-        get_parallel().override(tp_group=SimpleNamespace(world_size=ranks)),
+        get_parallel().override(tp_group=SimpleNamespace(world_size=ranks, ranks=range(ranks))),
     ):
         yield
 
@@ -69,7 +69,12 @@ def run_layers(cases):
     """For each case, the error of the sum over its ranks, and what the ranks' layers are like."""
     load_plugins()
     results = {name: _summed(*arguments, **flags) for name, (arguments, flags) in cases.items()}
-    return results | {"release": sglang.__version__, "draft": _draft(), "calls": _calls()}
+    return results | {
+        "release": sglang.__version__,
+        "not finite": _not_finite(),
+        "draft": _draft(),
+        "calls": _calls(),
+    }
 
 
 def _draft():
@@ -93,6 +98,17 @@ def _draft():
         layer.quant_method.process_weights_after_loading(layer)
         got = layer(x, StandardTopKOutput(weights, ids, None))
     return oracle.error(got, oracle.layer(tensors, oracle.DEEPSEEK, x, ids, weights))
+
+
+def _not_finite():
+    """The fault word after the softmax router has met logits that are not finite."""
+    shape = LayerShape("gpt-oss", EXPERTS, HIDDEN, 96, TOP_K)
+    x, logits = (torch.ones(4, width, device=DEVICE) for width in (HIDDEN, EXPERTS))
+    logits[0], logits[1], logits[2], logits[3, 1:] = torch.nan, torch.inf, -torch.inf, torch.nan
+    with as_rank():
+        layer = loaded("not finite", shape, _checkpoint(shape))
+        layer(x.bfloat16(), standalone.router(layer)(x.bfloat16(), logits.bfloat16())).cpu()
+    return int(layer.quant_method.claimed.converted().workspace.fault)
 
 
 def run_wide(folder, number):
@@ -134,7 +150,7 @@ def _calls():
 
 
 def run_deepseek_block(folder):
-    """The error of V4.1's own block: its gate, routed scale and shared expert around our layer."""
+    """V4.1's own block around our layer: its error, and what rows that are not finite do."""
     from sglang.srt.models import deepseek_v2
 
     shape, scale = LayerShape("deepseek", 384, 256, 96, 6), 1.5
@@ -173,8 +189,11 @@ def run_deepseek_block(folder):
         shared = block.shared_experts(x).double()
         scores = block.gate(x).double().exp().log1p().sqrt()
         with mock.patch.object(deepseek_v2, "_is_cuda", True) if DEVICE == "cpu" else nullcontext():
-            got = block(x.clone())
+            got, spoilt = block(x.clone()), x.clone()
+            spoilt[0], spoilt[1] = torch.nan, torch.inf
+            unharmed = torch.equal(block(spoilt)[2:], got[2:])
+    fault = int(block.experts.quant_method.claimed.converted().workspace.fault)
     ids = (scores + block.gate.e_score_correction_bias).topk(shape.top_k).indices
     chosen = scores.gather(1, ids)
     routed = oracle.layer(tensors, oracle.DEEPSEEK, x, ids, chosen / chosen.sum(1, keepdim=True))
-    return oracle.error(got, scale * routed + shared)
+    return oracle.error(got, scale * routed + shared), unharmed, fault

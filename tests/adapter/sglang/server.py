@@ -18,10 +18,11 @@ SMALL = (
     "--grammar-backend=none",
 )
 ON_A_CPU = ("--device=cpu", "--disable-overlap-schedule")
+PROBE = "tests.adapter.sglang.probe:register"
 STAND_INS = "dsv41_moe.adapter.sglang.scheduler:install_stand_ins"
 
 
-def serve(folder, config, *flags, gpu, plugin=STAND_INS, path=(), **variables):
+def serve(folder, config, *flags, gpu, plugin=STAND_INS, path=(), through=(), **variables):
     """`path` has folders that come ahead of the installed packages."""
     metadata = folder / "plugins/rig-0.dist-info"
     metadata.mkdir(parents=True)
@@ -30,4 +31,4 @@ def serve(folder, config, *flags, gpu, plugin=STAND_INS, path=(), **variables):
     folders = map(str, (*path, metadata.parent, os.environ.get("PYTHONPATH", "")))
     variables = Sglang().environment(gpu=gpu) | variables | {"PYTHONPATH": os.pathsep.join(folders)}
     command = ["sglang.launch_server", f"--model-path={folder}", *SMALL, *(() if gpu else ON_A_CPU)]
-    return launch(folder, config, [*command, *flags], variables)
+    return launch(folder, config, [*through, *command, *flags], variables)

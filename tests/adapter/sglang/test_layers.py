@@ -68,7 +68,9 @@ def test_a_draft_layer_loads_through_dsparks_own_loader(layers):
 
 
 def test_deepseeks_own_block_scales_once_and_adds_its_shared_expert(run, tmp_path):
-    assert run("ranks:run_deepseek_block", tmp_path) < BOUNDS["fp8"]
+    error, unharmed, fault = run("ranks:run_deepseek_block", tmp_path)
+    assert error < BOUNDS["fp8"]
+    assert (unharmed, fault) == (True, 0)
 
 
 def test_a_call_adds_no_kernel_to_ours_and_works_compiled_and_empty(layers):
@@ -82,3 +84,7 @@ def test_scales_too_wide_for_fp8_on_one_rank_move_all_ranks_to_bf16(tmp_path):
     with ThreadPoolExecutor(2) as threads:
         ranks = [threads.submit(in_sglang, "ranks:run_wide", tmp_path, n) for n in (0, 1)]
     assert [rank.result() for rank in ranks] == ["bf16", "bf16"]
+
+
+def test_what_the_router_makes_of_logits_that_are_not_finite_is_no_fault(layers):
+    assert layers["not finite"] == 0

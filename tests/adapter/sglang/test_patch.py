@@ -17,6 +17,7 @@ REASONS = {
     "paged": "paged experts",
     "eplb": "expert load balancing",
     "micro_batches": "--enable-two-batch-overlap",
+    "hosts": "ranks on several hosts",
     "offload": "weight offloading",
     "sharded_state": "--load-format sharded_state",
     "weight_cache": "a weight cache",
@@ -78,7 +79,19 @@ def test_only_deepseek_gets_fp8_unasked_and_dummy_weights_load(found):
     assert (found["mimo"], found["dummy"]) == ("bf16", True)
 
 
-def test_off_leaves_the_engine_untouched_and_the_patch_can_be_undone():
-    off, on, again, undone = in_sglang("attempts:switching", DSV41_MOE="0", DSV41_MOE_MISSPELT="1")
+@pytest.fixture(scope="module")
+def switched():
+    return in_sglang("attempts:switching", DSV41_MOE="0", DSV41_MOE_MISSPELT="1")
+
+
+def test_level_0_leaves_a_layer_its_method_and_its_entry_and_level_2_leaves_none(switched):
+    method, declined, pool, refused = switched[1]
+    assert (method, declined) == ("Fp8MoEMethod", [("other", "activations are torch.float16")])
+    assert pool == (1, True)
+    assert refused == "layer bf16: its experts are not MXFP4"
+
+
+def test_off_leaves_the_engine_untouched_and_the_patch_can_be_undone(switched):
+    off, on, again, undone = switched[0]
     assert off == undone == ("Fp8MoEMethod", "fused_experts_none_to_flashinfer_mxfp4")
     assert on == again == ("Dsv41Method", "run_experts")

@@ -1,19 +1,22 @@
 """A real SGLang server with no flag of ours, which finds the plugin by its entry point."""
 
 import re
+import time
+from functools import partial
 from urllib.error import HTTPError
 
 import pytest
 
 from dsv41_moe.adapter.sglang.target import SGLANG
+from dsv41_moe.adapter.status.metrics import MIRROR_SECONDS
 from tests.adapter import configs, sources, tapes
-from tests.adapter.sglang.server import serve
+from tests.adapter.server import assert_stops_on_a_fault, shown_layers
+from tests.adapter.sglang.server import PROBE, serve
 
 pytestmark = pytest.mark.sglang
 
 LENGTHS = {"cpu": (3, 21), "cuda": (1, 9, 40, 300, 513, 1025, 3001)}
 NEW_TOKENS = 3
-PROBE = "tests.adapter.sglang.probe:register"
 ADMIN = {"Authorization": "Bearer test"}
 
 
@@ -28,20 +31,30 @@ def state(server):
     return server.request("/server_info", **ADMIN)["internal_states"][0]
 
 
+def settled(server):
+    time.sleep(4 * MIRROR_SECONDS)
+    return shown_layers(server)
+
+
 @pytest.mark.parametrize("release", sources.SGLANG_RELEASES)
 def test_prefill_and_decode_run_on_our_backend_and_an_update_is_refused(device, release, tmp_path):
     gpu = device == "cuda"
     config = configs.GPT_OSS if gpu else configs.SMALL_GPT_OSS
     options = {"plugin": PROBE, "path": [sources.release_folder(release, SGLANG)]}
-    with serve(tmp_path, config, "--admin-api-key=test", gpu=gpu, **options) as server:
+    flags = "--admin-api-key=test", "--enable-metrics"
+    with serve(tmp_path, config, *flags, gpu=gpu, **options) as server:
         assert server.started(), server.log.read_text()[-6000:]
         state(server)
+        shown = settled(server)
         answers = generate(server, *LENGTHS[device])
-        found, before = state(server), generate(server, 5)
+        found = state(server)
+        tapes.assert_counted(shown, settled(server), found["tapes"])
+        before = generate(server, 5)
         with pytest.raises(HTTPError) as update:
             server.request("/update_weights_from_disk", {"model_path": str(tmp_path)}, **ADMIN)
         assert b"its weights are being loaded a second time" in update.value.read()
         assert generate(server, 5) == before
+        assert_stops_on_a_fault(server, found["ledger"], partial(generate, server, 5))
     log, layers = server.log.read_text(), config["num_hidden_layers"]
     print(*re.findall(r"dsv41-moe: .*", log), *found["tapes"], sep="\n")
 
@@ -53,12 +66,14 @@ def test_prefill_and_decode_run_on_our_backend_and_an_update_is_refused(device, 
     tapes.check(found["tapes"], "hopper" if gpu else "reference", "bf16")
     assert {layer["eager_calls"] == 0 for layer in found["tapes"]} == {gpu}
     assert found["compiled"] == []
+    assert "dsv41_moe" not in found
 
 
 @pytest.mark.gpu
 def test_a_draft_model_and_its_target_both_run_on_our_kernels(tmp_path):
     flags = "--speculative-algorithm=STANDALONE", f"--speculative-draft-model-path={tmp_path}"
     flags += (
+        "--enable-metrics",
         "--speculative-num-steps=2",
         "--speculative-eagle-topk=1",
         "--speculative-num-draft-tokens=3",
@@ -67,7 +82,8 @@ def test_a_draft_model_and_its_target_both_run_on_our_kernels(tmp_path):
         assert server.started(), server.log.read_text()[-6000:]
         state(server)
         generate(server, 9, 40)
-        found = state(server)
+        found, shown = state(server), settled(server)
+    assert [each["name"].startswith("draft:") for each in shown] == [True] * 4 + [False] * 4
     print(*re.findall(r"dsv41-moe: .*", server.log.read_text()), *found["tapes"], sep="\n")
     assert server.log.read_text().count("4 of 4 expert layers converted") == 2
     assert (len(found["tapes"]), found["compiled"]) == (8, [])

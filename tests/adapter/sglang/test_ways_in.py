@@ -87,3 +87,9 @@ def test_a_plugin_that_fails_to_import_stops_a_server(tmp_path, module, found):
     log = stopped(tmp_path, path=[sources.broken_plugin(tmp_path / "broken", module)])
     assert f"dsv41-moe refuses: {found}" in log
     assert "a_library_that_is_gone" in log
+
+
+def test_a_setting_that_does_not_reach_the_schedulers_stops_a_server(tmp_path):
+    through = "tests.adapter.forgetful", "DSV41_MOE_SCRATCH_MB"
+    log = stopped(tmp_path, through=through, DSV41_MOE_SCRATCH_MB="99")
+    assert "DSV41_MOE_SCRATCH_MB is 2048 on rank 0, and 99 on the front end" in log

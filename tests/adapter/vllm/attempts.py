@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import torch
@@ -12,7 +13,7 @@ from vllm.model_executor.model_loader import utils
 from vllm.model_executor.model_loader.reload import lifecycle
 from vllm.plugins import load_general_plugins
 
-from dsv41_moe.adapter.drift.patch import Patch
+from dsv41_moe.adapter.drift.patch import Patch, patched
 from dsv41_moe.adapter.engine import LayerShape, Rank, Weights
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.vllm import audit, loaders, method, standalone
@@ -84,6 +85,7 @@ def _cases(config):
         "monokernel": configured(config.kernel_config, monokernel=True),
         "micro_batches": configured(config.parallel_config, enable_dbo=True),
         "offload": configured(config.offload_config.uva, cpu_offload_gb=1),
+        "hosts": configured(config.parallel_config, nnodes=2),
         "lora": configured(config, lora_config=mock.Mock(target_modules=None)),
         "weight_on_input": built(apply_router_weight_on_input=True),
         "gelu": built(activation="gelu"),
@@ -139,7 +141,25 @@ def switching(folder):
                 methods[kind] = type(layer.quant_method).__name__
             hooked = RoutedExperts._get_quant_method is not stock_hook
             states[step] = {"hooked": hooked, "key": set(config.compile_factors()), **methods}
-    return states
+        return states | {"levels": _levels()}
+
+
+def _levels():
+    """At each level, the report or the refusal for our layer beside one of two other kinds."""
+    others = {"half": {"params_dtype": torch.float16}, "bf16": {"quant_config": None}}
+    found = {}
+    with method.no_backend_search(), no_unquantized_search():
+        for strict, (kind, arguments) in product(range(3), others.items()):
+            name = f"{kind}{strict}"
+            with patched(VLLM, Settings(backend="reference", strict=strict)):
+                try:
+                    other = standalone.build(f"{name}.other", SHAPE, **arguments).routed_experts
+                    model = torch.nn.ModuleDict({"ours": _converted(name), name: other})
+                    report = audit.report(model, strict)
+                    found[name] = type(other.quant_method).__name__, report.declined
+                except Refusal as refusal:
+                    found[name] = refusal.found
+    return found
 
 
 def compile_keys(folder):

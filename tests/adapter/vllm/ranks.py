@@ -67,9 +67,13 @@ def _run(name, family, ranks, edit=None):
     loaded = layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()
     layer.quant_method.process_weights_after_loading(layer)
     report = layer.quant_method.claimed.report()
+    got = runner(x.clone(), logits)
+    logits[0], logits[1], logits[2], logits[3, 1:] = torch.nan, torch.inf, -torch.inf, torch.nan
+    unharmed = torch.equal(runner(x.clone(), logits)[4:], got[4:])
     return {
+        "not_finite": (unharmed, int(layer.quant_method.claimed.converted().workspace.fault)),
         "release": vllm.__version__,
-        "error": oracle.error(runner(x.clone(), logits), wanted),
+        "error": oracle.error(got, wanted),
         "precision": report.precision,
         "backend": report.backend,
         "in_place": loaded == (layer.w13_weight.data_ptr(), layer.w2_weight.data_ptr()),

@@ -10,6 +10,9 @@ SMALL = (
     "--max-num-seqs=8",
     "--gpu-memory-utilization=0.1",
 )
+# vLLM's torch.compile passes need the torch that it pins. CUDA graphs do not.
+NO_COMPILE = ("-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY")
+PROBE = "--worker-extension-cls=tests.adapter.vllm.probe.Probe"
 ON_A_GPU = ("--kv-cache-memory-bytes=2000000000",)
 ON_A_CPU = (
     "--kv-cache-memory-bytes=100000000",
@@ -19,8 +22,9 @@ ON_A_CPU = (
 )
 
 
-def serve(folder, config, *flags, gpu, **variables):
+def serve(folder, config, *flags, gpu, through=(), **variables):
     command = [
+        *through,
         "vllm.entrypoints.cli.main",
         "serve",
         folder,

@@ -58,3 +58,7 @@ def test_scales_too_wide_for_fp8_on_one_rank_move_all_ranks_to_bf16(ranks):
 def test_the_engine_owns_the_converted_weights_where_it_loaded_them(ranks):
     layers = [layer for rank in ranks for layer in rank.values()]
     assert all(layer["in_place"] and layer["engine_owns_all"] for layer in layers)
+
+
+def test_what_the_routers_make_of_logits_that_are_not_finite_is_no_fault(ranks):
+    assert {layer["not_finite"] for rank in ranks for layer in rank.values()} == {(True, 0)}

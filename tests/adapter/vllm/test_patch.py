@@ -14,6 +14,7 @@ REASONS = {
     "monokernel": "latency-specialised decode",
     "micro_batches": "overlapped micro-batches",
     "offload": "weight offloading",
+    "hosts": "ranks on several hosts",
     "lora": "LoRA on experts",
     "weight_on_input": "routing weights applied to the input",
     "gelu": "its activation is gelu",
@@ -46,8 +47,25 @@ def test_a_refusal_has_the_layers_name_the_reason_and_the_remedy(refusals, case,
     assert "DSV41_MOE=0" in refusal.remedy
 
 
-def test_off_leaves_the_engine_untouched_and_the_patch_takes_only_mxfp4(tmp_path):
-    states = in_vllm("attempts:switching", tmp_path, DSV41_MOE="0", DSV41_MOE_MISSPELT="1")
+@pytest.fixture(scope="module")
+def states(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rank")
+    return in_vllm("attempts:switching", folder, DSV41_MOE="0", DSV41_MOE_MISSPELT="1")
+
+
+def test_each_level_declines_or_refuses_what_it_should(states):
+    half, other = "activations are torch.float16", "its experts are not MXFP4"
+    assert states["levels"] == {
+        "half0": ("Mxfp4MoEMethod", [("half0", half)]),
+        "half1": f"layer half1.other: {half}",
+        "half2": f"layer half2.other: {half}",
+        "bf160": ("UnquantizedFusedMoEMethod", [("bf160", other)]),
+        "bf161": ("UnquantizedFusedMoEMethod", [("bf161", other)]),
+        "bf162": f"layer bf162: {other}",
+    }
+
+
+def test_off_leaves_the_engine_untouched_and_the_patch_takes_only_mxfp4(states):
     off, on = states["loaded"], states["applied"]
     assert (off["hooked"], off["mxfp4"]) == (False, "Mxfp4MoEMethod")
     assert (on["hooked"], on["mxfp4"]) == (True, "Dsv41Mxfp4Method")

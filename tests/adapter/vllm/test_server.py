@@ -1,13 +1,15 @@
 """A real `vllm serve`, which finds the plugin by its entry point."""
 
 import re
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from tests.adapter import configs, tapes
-from tests.adapter.vllm.server import ask_worker, serve
+from tests.adapter.server import assert_stops_on_a_fault, shown_layers
+from tests.adapter.vllm.server import NO_COMPILE, PROBE, ask_worker, serve
 
 pytestmark = pytest.mark.vllm
 
@@ -21,8 +23,6 @@ ODD_LENGTHS = (
     (1, 3, 5, 7, 11, 17, 31, 43, 65, 97, 129, 193, 257, 391, 513, 769, 1025, 2047, 3001, 4001),
 )
 DSPARK = '--speculative-config={"method": "dspark", "num_speculative_tokens": 5}'
-# vLLM's torch.compile passes need the torch that it pins. CUDA graphs do not.
-NO_COMPILE = ("-cc.mode=0", "-cc.cudagraph_mode=FULL_DECODE_ONLY")
 
 
 def odd_request(length):
@@ -54,16 +54,20 @@ MODELS = {
 )
 def test_completions_run_every_expert_layer_on_our_backend_with_no_late_compile(name, tmp_path):
     model, gpu = MODELS[name], name != "cpu"
-    flags = *model.flags, "--worker-extension-cls=tests.adapter.vllm.probe.Probe"
+    flags = *model.flags, PROBE
     flags += ("--jit-monitor-mode=error",)
     with serve(tmp_path, model.config, *flags, gpu=gpu, VLLM_SERVER_DEV_MODE="1") as server:
         assert server.started(), server.log.read_text()[-6000:]
         ask_worker(server, "clear_tapes")
+        before = shown_layers(server)
         body = {"prompt": PROMPTS, "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
         answer = server.request("/v1/completions", body)
         layers = ask_worker(server, "read_tapes")
+        tapes.assert_counted(before, shown_layers(server), layers)
         odd = [server.request("/v1/completions", body | odd_request(n)) for n in ODD_LENGTHS[gpu]]
         late = ask_worker(server, "late_work")
+        request = partial(server.request, "/v1/completions", body)
+        assert_stops_on_a_fault(server, late["ledger"], request)
     log = server.log.read_text()
     summaries = re.findall(r"dsv41-moe: .* expert layers converted.*", log)
     print(*re.findall(r"dsv41-moe: .*", log), *layers, late, sep="\n")
@@ -91,3 +95,13 @@ def test_a_server_never_falls_back_to_the_reference_backend(tmp_path):
     log = server.log.read_text()
     assert re.search(r"dsv41-moe refuses: layer \S*layers\.0\.mlp\.experts: the device is cpu", log)
     assert "Remedy: serve on an H100 or H200, or set DSV41_MOE=0" in log
+
+
+def test_a_setting_that_does_not_reach_the_workers_stops_a_server(tmp_path):
+    through = "tests.adapter.forgetful", "DSV41_MOE_SCRATCH_MB"
+    variables = {"DSV41_MOE_SCRATCH_MB": "99", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    with serve(tmp_path, configs.SMALL_GPT_OSS, gpu=False, through=through, **variables) as server:
+        assert not server.started()
+    assert server.process.returncode > 0
+    found = "DSV41_MOE_SCRATCH_MB is 2048 on rank 0, and 99 on the front end"
+    assert found in server.log.read_text()

@@ -1,0 +1,104 @@
+"""Ledgers as another process sees them, and ranks that differ."""
+
+import logging
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+
+import msgspec
+import pytest
+from torch import distributed
+
+from dsv41_moe.adapter.status import Board, Fault, ranks
+from dsv41_moe.adapter.status.ledger import FAULT, LATCH, LINGER_SECONDS, Ledger
+from dsv41_moe.kernels.refusal import Refusal
+from tests.adapter.status.reports import IDENTITY, report
+
+logger = logging.getLogger(__name__)
+
+
+@pytest.fixture
+def ledgers():
+    return [Ledger.create(), Ledger.create()]
+
+
+@pytest.fixture
+def reports(ledgers):
+    return [report(rank, ledger) for rank, ledger in enumerate(ledgers)]
+
+
+def test_a_fault_has_its_rank_and_layer_and_outlasts_its_word_on_every_board(ledgers, reports):
+    board = Board(reports)
+    assert board.fault() is None
+    ledgers[1].words[FAULT] = 2 * 256 + 1
+    assert board.fault() == Fault(1, "draft:layers.2", 1)
+    ledgers[1].words[FAULT] = 0
+    with pytest.raises(
+        Refusal, match=r"fault 1 on rank 1 in layer draft:layers\.2: an id names no"
+    ):
+        Board(reports).check()
+
+
+def test_a_step_is_held_for_the_linger_and_then_raises_unless_a_gate_revives_it(ledgers, reports):
+    words = ledgers[0].words
+    words[LATCH], words[LINGER_SECONDS] = 1, 600
+    step = threading.Thread(target=Board(reports).hold, args=(logger,))
+    step.start()
+    step.join(0.2)
+    assert step.is_alive()
+    words[LATCH] = 0
+    step.join()
+    words[FAULT], words[LINGER_SECONDS] = 1, 0
+    with pytest.raises(Refusal, match="fault 1 on rank 0"):
+        Board(reports).hold(logger)
+
+
+@pytest.mark.parametrize("change", [{"process": 2**30}, {"name": "dsv41-moe-of-another-host"}])
+def test_a_ledger_of_another_host_is_refused(reports, change):
+    far = msgspec.structs.replace(reports[1].ledger, **change)
+    with pytest.raises(Refusal, match="the fault word of rank 1 is out of this process's reach"):
+        Board([reports[0], msgspec.structs.replace(reports[1], ledger=far)])
+
+
+@pytest.mark.parametrize(
+    ("change", "found"),
+    [
+        (
+            {"identity": {"DSV41_MOE_TUNE": "True"}},
+            "DSV41_MOE_TUNE is True on rank 1, and False on",
+        ),
+        ({"numeric_class": "bf16"}, "class of .*layers.2 is bf16 on rank 1, and fp8 on rank 0"),
+    ],
+)
+def test_a_rank_that_differs_is_named_with_what_differs(ledgers, reports, change, found):
+    ranks.require_one_server(reports, "the driver", IDENTITY)
+    with pytest.raises(Refusal, match=found):
+        ranks.require_one_server([reports[0], report(1, ledgers[1], **change)], "it", IDENTITY)
+
+
+def _attempt(function, *args):
+    try:
+        return function(*args)
+    except Refusal as refusal:
+        return refusal.found
+
+
+def _as_rank(folder, rank):
+    """Two meetings of both ranks, and then what rank 0 makes of rank 1's silence."""
+    distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    found = [_attempt(ranks.meet, [0, 1], {"X": value}) for value in ("same", f"pin {rank}")]
+    if rank == 0:
+        ranks.PATIENCE = timedelta(seconds=0.1)
+        ranks.publish(report(0, Ledger.create()))
+        found += [_attempt(ranks.meet, [0, 1], {}), _attempt(ranks.gather)]
+    distributed.barrier()
+    return found
+
+
+def test_real_ranks_that_differ_or_lack_the_plugin_refuse_and_do_not_hang(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
+        first, second = processes.map(_as_rank, [tmp_path] * 2, range(2))
+    assert first[:2] == second == [None, "X is pin 1 on rank 1, and pin 0 on rank 0"]
+    assert [found[:30] for found in first[2:]] == ["rank 1 runs without the plugin"] * 2
