@@ -9,13 +9,19 @@ INSTALL_SGLANG := $(BIN)/uv pip install --quiet --python $(SGLANG)/bin/python
 # The tests import an engine in dozens of processes, and each would compile its source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo bench test test-vllm test-sglang test-cpu test-gpu lint wheel clean
+.PHONY: demo bench soak overhead test test-vllm test-sglang test-cpu test-gpu lint wheel clean
 
 demo: $(VENV)/.engine
 	$(BIN)/dsv41-moe demo
 
 bench: $(VENV)/.engine
 	$(BIN)/dsv41-moe bench
+
+soak: $(VENV)/.engine
+	$(BIN)/python -m tests.benchmarks.soak vllm
+
+overhead: $(VENV)/.base
+	$(BIN)/python -m tests.benchmarks.overhead
 
 test: test-vllm test-sglang
 

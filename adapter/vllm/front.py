@@ -1,6 +1,8 @@
 """Hooks in the process that takes vLLM's requests: metrics, and what clients see of a fault."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -37,6 +39,17 @@ async def _fail_requests(board: Board, processor: Any, resources: Any) -> None:
             processor.propagate_error(error)
 
 
+@contextmanager
+def _asking() -> Iterator[None]:
+    """A core that is not hooked passes the question to its workers, which have no such method."""
+    try:
+        yield
+    except Exception as error:
+        if QUESTION in str(error):
+            raise ranks.absent("the engine core") from error
+        raise
+
+
 class Front:
     """Every front end asks its engine for the supported tasks before it serves."""
 
@@ -55,16 +68,19 @@ class Front:
 
     def join(self, stock: Function, engine: Any) -> Any:
         if engine not in self._boards:
-            self._open(engine, engine.collective_rpc(QUESTION))
+            with _asking():
+                answers = engine.collective_rpc(QUESTION)
+            self._open(engine, answers)
         return stock(engine)
 
     async def join_async(self, stock: Function, engine: Any) -> Any:
-        if engine not in self._boards and (
-            board := self._open(engine, await engine.collective_rpc(QUESTION))
-        ):
-            failing = _fail_requests(board, engine.output_processor, engine.engine_core.resources)
-            self._tasks.add(task := asyncio.create_task(failing))
-            task.add_done_callback(self._tasks.discard)
+        if engine not in self._boards:
+            with _asking():
+                answers = await engine.collective_rpc(QUESTION)
+            if board := self._open(engine, answers):
+                parts = engine.output_processor, engine.engine_core.resources
+                self._tasks.add(task := asyncio.create_task(_fail_requests(board, *parts)))
+                task.add_done_callback(self._tasks.discard)
         return await stock(engine)
 
     def step(self, stock: Function, engine: Any) -> Any:

@@ -28,7 +28,7 @@ def read_stages(geometry: Geometry, batch: Batch, buffers: Buffers, tile_count: 
     experts, positions = _placement(buffers, tile_count, routes)
 
     def matrix(flat: torch.Tensor, height: int, width: int) -> torch.Tensor:
-        return flat[: height * width].view(height, width).to(torch.float64)
+        return torch.reshape(flat[: height * width], (height, width)).double()
 
     def by_token(values: torch.Tensor) -> torch.Tensor:
         return values.where(experts[:, None] >= 0, 0).unflatten(0, (rows, -1))
