@@ -28,10 +28,10 @@ def read_stages(geometry: Geometry, batch: Batch, buffers: Buffers, tile_count: 
     experts, positions = _placement(buffers, tile_count, routes)
 
     def matrix(flat: torch.Tensor, height: int, width: int) -> torch.Tensor:
-        return torch.reshape(flat[: height * width], (height, width)).double()
+        return flat[: height * width].view(height, width).double()
 
     def by_token(values: torch.Tensor) -> torch.Tensor:
-        return values.where(experts[:, None] >= 0, 0).unflatten(0, (rows, -1))
+        return values.where(experts[:, None] >= 0, 0).view(rows, geometry.top_k, -1)
 
     tokens = batch.tokens
     activated = requantised = matrix(buffers.activated, routes, geometry.intermediate)
