@@ -12,9 +12,15 @@ import torch
 from dsv41_moe.adapter.drift.target import Target
 from dsv41_moe.adapter.settings import SWITCH, Settings, read_settings
 from dsv41_moe.adapter.status import LayerReport, ModelReport
+from dsv41_moe.kernels.moe import has_kernels
 
 ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACKEND": "reference"}
 """The variables under which any engine runs with no GPU."""
+
+
+def has_gpu(settings: Settings) -> bool:
+    """Whether a command runs its engine on our tuned kernels, and not on the CPU."""
+    return settings.backend == "auto" and has_kernels(torch.device("cuda"))
 
 
 def where_it_runs() -> dict[str, bool]:

@@ -5,13 +5,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgspec
-import torch
 
 from dsv41_moe.adapter.drift.inspection import Inspection
-from dsv41_moe.adapter.engine import Engine
+from dsv41_moe.adapter.engine import Engine, has_gpu
 from dsv41_moe.adapter.process import run_apart
 from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
-from dsv41_moe.kernels.moe import Refusal, has_kernels
+from dsv41_moe.kernels.moe import Refusal
 
 
 class DemoResult(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -34,7 +33,7 @@ def run_demo(
     """On our kernels if there is a Hopper GPU, and otherwise on the reference backend."""
     if not enabled():
         raise Refusal(f"{SWITCH} turns the plugin off", "the plugin on, to show it", "unset it")
-    gpu = settings.backend == "auto" and has_kernels(torch.device("cuda"))
+    gpu = has_gpu(settings)
     environment = engine.environment(gpu=gpu)
     Inspection(engine.target, settings).verify()  # an engine's workers would only log a refusal
     if not gpu:

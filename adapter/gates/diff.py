@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 import msgspec
 import torch
 
+from dsv41_moe.adapter.engine import has_gpu
 from dsv41_moe.adapter.gates.session import Session, open_session
-from dsv41_moe.adapter.gates.setup import STRICT, Subject, has_gpu, prepared
+from dsv41_moe.adapter.gates.setup import STRICT, Subject, prepared
 from dsv41_moe.adapter.probe.agent import Probe
 from dsv41_moe.adapter.probe.records import Tapped
 from dsv41_moe.adapter.settings import SWITCH, Settings

@@ -1,6 +1,7 @@
 """Prove that our kernels run, that a walk repeats, and that a fault stops the server."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
 import msgspec
 
@@ -18,7 +19,10 @@ from dsv41_moe.adapter.gates.receipt import (
 from dsv41_moe.adapter.gates.session import Session, open_session
 from dsv41_moe.adapter.gates.setup import STRICT, Subject, prepared
 from dsv41_moe.adapter.gates.tape import Tape
+from dsv41_moe.adapter.probe.records import digest
 from dsv41_moe.adapter.settings import Settings
+
+_TAPS = ("input", "input"), ("logits", "router's logits"), ("output", "output")
 
 
 class GateResult(msgspec.Struct, frozen=True):
@@ -46,9 +50,16 @@ def _not_proved(evidence: Evidence, tape: Tape, serving: Serving) -> list[str]:
     return [text for applies, text in gaps if applies]
 
 
-def _differences(first: Receipt, second: Receipt) -> Iterator[str]:
-    for name in first.__struct_fields__:
-        if getattr(first, name) != getattr(second, name):
+def _differences(first: Evidence, second: Evidence) -> Iterator[str]:
+    """Where two walks first part, which tells the engine's share from ours, and then what else."""
+    steps = (zip(*(walk.steps for walk in each.walks), strict=False) for each in (first, second))
+    for index, (ones, others) in enumerate(zip(*steps, strict=False)):
+        for layer, (tap, what) in product(ones[0].layers, _TAPS):
+            for rank, (one, other) in enumerate(zip(ones, others, strict=True)):
+                if digest(one.layers[layer][tap]) != digest(other.layers[layer][tap]):
+                    yield f"two walks part at step {index} on rank {rank}, in the {what} of {layer}"
+    for name in Receipt.__struct_fields__:
+        if getattr(first.receipt, name) != getattr(second.receipt, name):
             yield f"a second walk has another {name}"
 
 
@@ -67,7 +78,7 @@ def examine(session: Session, tape: Tape, serving: Serving) -> GateResult:
     pairs = zip(*(judge(each, tape.tokens, serving) for each in (first, second)), strict=True)
     checks = [again if check.ok else check for check, again in pairs]
     checks += [
-        verdict("repeat", _differences(first.receipt, second.receipt), "two walks, one receipt"),
+        verdict("repeat", _differences(first, second), "two walks, one receipt"),
         verdict("metrics", _stale_metrics(session), "/metrics has the devices' counts"),
     ]
     ok = all(check.ok for check in checks)
@@ -77,10 +88,10 @@ def examine(session: Session, tape: Tape, serving: Serving) -> GateResult:
 def prove(
     session: Session, tape: Tape, serving: Serving, progress: Callable[[str], None]
 ) -> GateResult:
-    """The walks and, if they pass, the faults, which end the server."""
+    """The walks and then, even if they do not repeat, the faults, which end the server."""
     progress(f"Walking {len(tape.tokens) - 1} steps, twice")
-    _, receipt, checks, gaps = msgspec.structs.astuple(walked := examine(session, tape, serving))
-    if not walked.ok:
+    _, receipt, checks, gaps = msgspec.structs.astuple(examine(session, tape, serving))
+    if not all(check.ok or check.name == "repeat" for check in checks):
         return GateResult(False, receipt, checks, [*gaps, "Faults: none was injected"])
     progress("Injecting faults")
     checks += drill.drill(session, tape.tokens)

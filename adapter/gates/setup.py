@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from dsv41_moe.adapter.drift.inspection import Inspection
-from dsv41_moe.adapter.engine import Engine, Serving
+from dsv41_moe.adapter.engine import Engine, Serving, has_gpu
 from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
-from dsv41_moe.kernels.moe import Refusal, has_kernels
+from dsv41_moe.kernels.moe import Refusal
 
 STRICT = {f"{SWITCH}_STRICT": "2"}
 _DEMO_RANKS = (1, 2, 4, 8)
@@ -25,10 +25,6 @@ class Subject(NamedTuple):
     ranks: int = 1
     expert_parallel: bool = False
     flags: Sequence[str] = ()
-
-
-def has_gpu(settings: Settings) -> bool:
-    return settings.backend == "auto" and has_kernels(torch.device("cuda"))
 
 
 def _on_gpus(subject: Subject, settings: Settings, progress: Callable[[str], None]) -> bool:

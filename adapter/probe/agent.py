@@ -35,7 +35,9 @@ class Probe:
     ) -> None:
         self.taps, self.model = taps, model
         self._cache_heads, self._caches = cache_heads, caches
-        self._device = next(model.parameters()).device
+        self._device = torch.device("cpu")
+        if torch.cuda.is_initialized():
+            self._device = torch.device("cuda", torch.cuda.current_device())
         self._memory: list[tuple[torch.Tensor, torch.Tensor]] = []
         """Each cache, and what it held before the first walk."""
         self._vocabulary = 0

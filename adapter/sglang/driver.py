@@ -44,7 +44,8 @@ def engine_arguments(tokens: int, *, gpu: bool, graphs: bool) -> dict[str, Any]:
     }
     if not gpu:
         return arguments | {"device": "cpu", "disable_overlap_schedule": True}
-    return arguments if graphs else arguments | {"disable_cuda_graph": True}
+    eager = {"disable_decode_cuda_graph": True, "disable_prefill_cuda_graph": True}
+    return arguments if graphs else arguments | eager
 
 
 def _greedy(count: int) -> dict[str, Any]:

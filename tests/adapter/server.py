@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -35,7 +36,7 @@ def assert_stops_on_a_fault(server, address, request):
     with pytest.raises(HTTPError) as failure:
         request()
     assert failure.value.code == 500
-    assert b"fault 1 on rank 0 in layer model.layers.1." in failure.value.read()
+    assert re.search(rb"fault 1 on rank 0 in layer \S*model\.layers\.1\.", failure.value.read())
     assert not server.healthy()
     assert comes_true(lambda: server.process.poll() is not None)
     assert server.process.returncode != 0

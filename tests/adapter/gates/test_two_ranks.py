@@ -62,18 +62,25 @@ def test_two_ranks_give_transformers_tokens(session, tiny):
         (None, (sabotage.stock_kernels,), "calls", "0 times on rank 0, in 3 steps"),
         (1, (sabotage.perturbed, "post_attention_layernorm"), "hidden", "rank 1 and rank 0 differ"),
         (1, (sabotage.wrong_join,), "joins", "not the sum of the ranks' parts"),
-        (0, (sabotage.changing_output,), "repeat", "another logits_sha256"),
         (1, (sabotage.nan_output,), "logits", "not finite"),
         (None, (sabotage.other_answers,), "input", "did not read the tape"),
         (1, (sabotage.frozen_cache,), "cache", "step 0 wrote nothing to the cache of rank 1"),
     ],
-    ids=["skipped", "stock", "perturbed", "join", "changing", "nan", "tape", "cache"],
+    ids=["skipped", "stock", "perturbed", "join", "nan", "tape", "cache"],
 )
 def test_a_broken_rank_turns_the_gate_red(session, serving, rank, act, check, detail):
     with broken(session, rank, *act):
         result = gate.prove(session, SHORT, serving, print)
     assert detail in failures(result)[check]
     assert "Faults: none was injected" in result.not_proved
+
+
+def test_walks_that_differ_turn_it_red_and_say_where_they_part(session, serving):
+    with broken(session, 0, sabotage.changing_output):
+        result = gate.examine(session, SHORT, serving)
+    assert failures(result) == {
+        "repeat": "two walks part at step 0 on rank 0, in the output of model.layers.1.mlp.experts"
+    }
 
 
 def test_a_topology_or_graphs_that_did_not_run_turn_it_red(session, serving):
@@ -118,7 +125,8 @@ def test_diff_names_the_stage_in_which_a_fault_was_planted(session, stage):
     first = result.first_divergent
     assert (first.layer, first.stage) == ("model.layers.1.mlp.experts", stage)
     assert 0 < first.differing <= first.values
-    assert result.ok == (stage in ("attention", "router")) or stage == "experts"
+    if stage != "experts":  # which is ours to answer for only if attention moved no bit
+        assert result.ok == (stage in ("attention", "router"))
 
 
 def test_diff_finds_nothing_in_a_sound_server(session):
