@@ -1,20 +1,22 @@
 """Hooks in the process that takes vLLM's requests: metrics, and what clients see of a fault."""
 
 import asyncio
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
+from prometheus_client import REGISTRY
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.patch import Function, Hooks
 from dsv41_moe.adapter.status import Board, decode_reports, ranks
-from dsv41_moe.adapter.status.metrics import Collector
-from dsv41_moe.adapter.vllm.target import ASYNC_LLM, LAUNCHER, LLM_ENGINE, METRICS, QUESTION
+from dsv41_moe.adapter.status.metrics import Collector, mirror
+from dsv41_moe.adapter.vllm.target import ASYNC_LLM, LAUNCHER, LLM_ENGINE, QUESTION
 
 
 def hooks(inspection: Inspection) -> Hooks:
@@ -24,7 +26,6 @@ def hooks(inspection: Inspection) -> Hooks:
         f"{ASYNC_LLM}:AsyncLLM.check_health": front.check_health,
         f"{LLM_ENGINE}:LLMEngine.get_supported_tasks": front.join,
         f"{LLM_ENGINE}:LLMEngine.step": front.step,
-        f"{METRICS}:get_prometheus_registry": front.registry,
         f"{LAUNCHER}:NoSignalServer.shutdown": front.shut_down,
     }
 
@@ -57,13 +58,13 @@ class Front:
         self._inspection = inspection
         self._boards: WeakKeyDictionary[Any, Board] = WeakKeyDictionary()
         self._collector = Collector()
-        self._registries: WeakSet[Any] = WeakSet()
+        REGISTRY.register(self._collector)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def _open(self, engine: Any, answers: list[str]) -> Board:
         reports = decode_reports(*answers)
         ranks.require_one_server(reports, "the front end", self._inspection.identity())
-        board = self._boards[engine] = self._collector.board = Board(reports)
+        board = self._boards[engine] = Board(reports)
         return board
 
     def join(self, stock: Function, engine: Any) -> Any:
@@ -77,7 +78,9 @@ class Front:
         if engine not in self._boards:
             with _asking():
                 answers = await engine.collective_rpc(QUESTION)
-            if board := self._open(engine, answers):
+            board = self._open(engine, answers)
+            self._export(board, engine.engine_core.client_index)
+            if board:
                 parts = engine.output_processor, engine.engine_core.resources
                 self._tasks.add(task := asyncio.create_task(_fail_requests(board, *parts)))
                 task.add_done_callback(self._tasks.discard)
@@ -95,14 +98,15 @@ class Front:
             raise EngineDeadError
         await stock(engine)
 
-    def registry(self, stock: Function) -> Any:
-        registry = stock()
-        if registry not in self._registries:
-            self._registries.add(registry)
-            registry.register(self._collector)
-        return registry
+    def _export(self, board: Board, server_index: int) -> None:
+        """Several API servers share files, and a scrape then reads those alone."""
+        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
+            self._collector.board = board
+        elif server_index == 0:
+            mirror(board)
 
     async def shut_down(self, stock: Function, *args: Any, **kwargs: Any) -> None:
         """vLLM's server exits with 0 when its engine has died."""
         await stock(*args, **kwargs)
-        self._collector.board.check()
+        for board in self._boards.values():
+            board.check()

@@ -9,7 +9,6 @@ CORE = "vllm.v1.engine.core"
 ASYNC_LLM = "vllm.v1.engine.async_llm"
 LLM_ENGINE = "vllm.v1.engine.llm_engine"
 LAUNCHER = "vllm.entrypoints.launchers.launcher"
-METRICS = "vllm.entrypoints.serve.instrumentator.metrics"
 QUESTION = "dsv41_moe_reports"
 """The remote call with which a front end asks the core for the ranks' reports."""
 WATCHED = "dsv41_moe_watched"
@@ -105,7 +104,7 @@ _SYMBOLS = {
     LLM_ENGINE: ("LLMEngine.get_supported_tasks", "LLMEngine.step"),
     "vllm.v1.engine.output_processor": ("OutputProcessor.propagate_error",),
     LAUNCHER: ("NoSignalServer.shutdown", "serve_http"),
-    METRICS: ("attach_router",),
+    "vllm.entrypoints.serve.instrumentator.metrics": ("attach_router",),
 }
 
 
@@ -117,6 +116,6 @@ VLLM = Target(
     "dsv41_moe.adapter.vllm.hooks:hooks",
     {
         "dsv41_moe.adapter.vllm.core:hooks": (CORE,),
-        "dsv41_moe.adapter.vllm.front:hooks": (ASYNC_LLM, LLM_ENGINE, LAUNCHER, METRICS),
+        "dsv41_moe.adapter.vllm.front:hooks": (ASYNC_LLM, LLM_ENGINE, LAUNCHER),
     },
 )

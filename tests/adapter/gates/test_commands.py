@@ -75,6 +75,8 @@ def test_the_gate_passes_with_expert_parallelism_on_the_oldest_release(engine, t
     release = sources.release_folder(OLDEST[engine.name], engine.target)
     path = os.pathsep.join(filter(None, (str(release), os.environ.get("PYTHONPATH"))))
     arguments = f"--engine={engine.name}", "--tp=2", "--ep", f"--tape={tape(PINNED)}"
+    if engine.name == "vllm":  # which then keeps its metrics in another way
+        arguments += ("--engine-args=--api-server-count 2",)
     result = run("gate", *arguments, DSV41_MOE_BACKEND="reference", PYTHONPATH=path)
     assert result.exit_code == 0, result.output
     receipt, _ = json.JSONDecoder().raw_decode(result.stdout.removeprefix("Receipt: "))
