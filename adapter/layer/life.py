@@ -40,6 +40,7 @@ class Layer:
         self.spec = spec
         self._runtime = runtime
         self._converted: Prepared | None = None
+        self._addresses: tuple[int, int] | None = None
         self._seconds = (0.0, 0.0)
 
     def _first_scales(
@@ -97,7 +98,9 @@ class Layer:
             packed = _clock(experts.device)
             self._converted = self._runtime.prepare(spec, experts, expert_map)
         self._seconds = packed - began, _clock(experts.device) - packed
-        return experts.tensors()
+        tensors = experts.tensors()
+        self._addresses = tensors["w13_codes"].data_ptr(), tensors["w2_codes"].data_ptr()
+        return tensors
 
     def _require_loaded(self, w13_scale: torch.Tensor, w2_scale: torch.Tensor) -> None:
         for projection, marks in self._first_scales(w13_scale, w2_scale).items():
@@ -127,14 +130,10 @@ class Layer:
             raise refusal(self.spec.name, obstacle)
         return "fp8"
 
-    def converted(self, *held: torch.Tensor) -> Prepared:
-        """The layer's kernels, given that the engine still holds their w13 and w2 as `held`."""
-        if self._converted is not None:
-            packed = self._converted.experts.layer
-            ours = (packed.gate_up.codes, packed.down.codes)
-            if all(a.data_ptr() == b.data_ptr() for a, b in zip(held, ours, strict=False)):
-                return self._converted
-        raise refusal(self.spec.name, UNCONVERTED)
+    def converted(self) -> Prepared:
+        if self._converted is None:
+            raise refusal(self.spec.name, UNCONVERTED)
+        return self._converted
 
     def run(
         self,
@@ -142,10 +141,12 @@ class Layer:
         topk_ids: torch.Tensor,
         topk_weights: torch.Tensor,
         out: torch.Tensor | None = None,
-        held: Sequence[torch.Tensor] = (),
+        held: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """Ids count the experts of all ranks."""
-        experts, workspace, schedule, expert_map, *_ = self.converted(*held)
+        """Ids count the experts of all ranks. `held` is what the engine now has as w13 and w2."""
+        if held is not None and (held[0].data_ptr(), held[1].data_ptr()) != self._addresses:
+            raise refusal(self.spec.name, UNCONVERTED)
+        experts, workspace, schedule, expert_map, _, _ = self.converted()
         return experts(tokens, topk_ids, topk_weights, expert_map, out, workspace, plan=schedule)
 
     def report(self) -> LayerReport:

@@ -16,7 +16,10 @@ from dsv41_moe.adapter.layer import Layer, Obstacle, hand_over, on_every_rank, r
 
 
 class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
-    """The middle of vLLM's modular kernel. Ours quantise, weight and sum for themselves."""
+    """The middle of vLLM's modular kernel, which the engine inspects and a model may call.
+
+    Our kernels quantise, weight and sum for themselves.
+    """
 
     expects_unquantized_inputs = True
 
@@ -69,6 +72,10 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
 
     supports_pre_processed_weights = False
     supports_eplb = False
+    # vLLM reads these at each call, and would ask the modular kernel for them.
+    is_monolithic = False
+    mk_can_overlap_shared_experts = False
+    topk_indices_dtype = None
 
     def __init__(self, moe: Any, layer: Layer) -> None:
         super().__init__(moe)
@@ -102,9 +109,23 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
         alone = self.moe.tp_size * self.moe.ep_size == 1
         return condition if alone else on_every_rank(get_tp_group(), condition)
 
-    def apply(self, *args: Any, **kwargs: Any) -> Any:
-        self.claimed.converted()  # a refusal, ahead of vLLM's bare assertion
-        return super().apply(*args, **kwargs)
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Go around the modular kernel, which costs about as much host time as our launches.
+
+        With no all-to-all backend it has nothing to prepare or finalize, and the shared experts
+        are the runner's to run.
+        """
+        parameters = layer._parameters  # a module's attributes take a microsecond each
+        held = parameters["w13_weight"], parameters["w2_weight"]
+        return self.claimed.run(x, topk_ids, topk_weights, None, held)
 
 
 class Dsv41Mxfp4Method(Dsv41Method, mxfp4.Mxfp4MoEMethod):

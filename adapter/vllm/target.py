@@ -41,6 +41,7 @@ _SYMBOLS = {
     ),
     # From the runner's call down to our kernels
     f"{_MOE}.runner.moe_runner": ("MoERunner", "_moe_forward", "_moe_forward_shared"),
+    f"{_MOE}.runner.shared_experts": ("SharedExperts",),
     f"{_MOE}.modular_kernel": (
         "FusedMoEExperts",
         "FusedMoEExpertsModular",

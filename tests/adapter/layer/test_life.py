@@ -74,6 +74,20 @@ def test_forced_fp8_that_would_round_a_weight_is_refused_and_changes_nothing():
     assert all(map(torch.equal, tensors, weights(wide=True)))
 
 
+@pytest.mark.parametrize("replaced", [0, 1])
+def test_a_call_is_refused_unless_the_engine_holds_both_converted_weights(replaced):
+    layer, tensors = Layer(SPEC, runtime()), weights()
+    call, held = oracle.inputs(3, SPEC.hidden, SPEC.experts, SPEC.top_k), tensors[::2]
+    for unconverted in (None, tuple(held)):
+        with pytest.raises(Refusal, match="unconverted"):
+            layer.run(*call, None, unconverted)
+    layer.convert(tensors, (None, None), None, bool)
+    assert torch.equal(layer.run(*call, None, tuple(held)), layer.run(*call))
+    held[replaced] = held[replaced].clone()
+    with pytest.raises(Refusal, match="unconverted"):
+        layer.run(*call, None, tuple(held))
+
+
 def test_a_device_without_our_kernels_is_refused_unless_the_reference_is_asked_for():
     with pytest.raises(Refusal, match="the device is cpu"):
         Layer(SPEC, Runtime(Settings()))

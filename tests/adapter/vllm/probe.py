@@ -5,7 +5,8 @@ from functools import partial
 from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from dsv41_moe.adapter.vllm import audit, loaders, method
+from dsv41_moe.adapter.layer import Layer
+from dsv41_moe.adapter.vllm import audit, loaders
 from tests.adapter import tapes
 
 
@@ -18,13 +19,13 @@ def _load_seeded(loader, model, config, stock=DummyModelLoader.load_weights):
             tapes.seed(module.routed_experts.quant_method.claimed, partial(loaders.load, module))
 
 
-def _apply_recorded(self, stock=method.Dsv41Experts.apply, **call):
-    stock(self, **call)
-    names = "hidden_states", "topk_ids", "topk_weights", "output"
-    tapes.TAPES[self._layer].record(*(call[name] for name in names))
+def _run_recorded(self, tokens, topk_ids, topk_weights, *rest, stock=Layer.run):
+    output = stock(self, tokens, topk_ids, topk_weights, *rest)
+    tapes.TAPES[self].record(tokens, topk_ids, topk_weights, output)
+    return output
 
 
 tapes.listen_after(audit)
 DummyModelLoader.load_weights = _load_seeded
-method.Dsv41Experts.apply = _apply_recorded
+Layer.run = _run_recorded
 Probe = tapes.Probe

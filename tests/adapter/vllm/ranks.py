@@ -1,12 +1,17 @@
 """One rank of vLLM's real expert layers: its factory, loader, router and all-reduce."""
 
+from unittest import mock
+
 import torch
 import vllm
+from torch.utils._python_dispatch import TorchDispatchMode
+from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 from dsv41_moe.adapter.engine import LayerShape, Rank, Weights
 from dsv41_moe.adapter.vllm import loaders, standalone
+from dsv41_moe.kernels.moe import Experts
 from tests import oracle
 
 EXPERTS, HIDDEN, TOP_K, ROWS = 8, 256, 3, 37
@@ -28,6 +33,38 @@ class SharedExpert(torch.nn.Module):
 
     def forward(self, x):
         return x * (SHARED_GAIN / self.ranks)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.seen.append(str(operator))
+        return operator(*args, **kwargs or {})
+
+
+def _short_path(runner, x, logits):
+    """What a call does on its way to our kernels, and how it compares with vLLM's own way."""
+    layer = runner.routed_experts
+    method, kernel = layer.quant_method, layer.quant_method.moe_kernel
+    weights, ids = runner.router.select_experts(x, logits)
+    with mock.patch.object(Experts, "__call__"), Operators() as operators:
+        layer.forward_modular(x, weights, ids)
+    short = runner(x.clone(), logits)
+    with mock.patch.object(type(method), "apply", Mxfp4MoEMethod.apply):
+        modular = runner(x.clone(), logits)
+    return {
+        "operators": operators.seen,
+        "same_bits": torch.equal(short, modular),
+        "answers": (
+            (method.is_monolithic, kernel.is_monolithic),
+            (method.mk_can_overlap_shared_experts, kernel.can_overlap_shared_experts),
+            (method.topk_indices_dtype, kernel.prepare_finalize.topk_indices_dtype()),
+        ),
+        "no_rows": layer.forward_modular(x[:0], weights[:0], ids[:0]).shape == (0, HIDDEN),
+    }
 
 
 def _run(name, family, ranks, edit=None):
@@ -68,10 +105,12 @@ def _run(name, family, ranks, edit=None):
     layer.quant_method.process_weights_after_loading(layer)
     report = layer.quant_method.claimed.report()
     got = runner(x.clone(), logits)
+    short_path = _short_path(runner, x, logits)
     logits[0], logits[1], logits[2], logits[3, 1:] = torch.nan, torch.inf, -torch.inf, torch.nan
     unharmed = torch.equal(runner(x.clone(), logits)[4:], got[4:])
     return {
         "not_finite": (unharmed, int(layer.quant_method.claimed.converted().workspace.fault)),
+        **short_path,
         "release": vllm.__version__,
         "error": oracle.error(got, wanted),
         "precision": report.precision,

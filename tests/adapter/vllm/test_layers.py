@@ -60,5 +60,16 @@ def test_the_engine_owns_the_converted_weights_where_it_loaded_them(ranks):
     assert all(layer["in_place"] and layer["engine_owns_all"] for layer in layers)
 
 
+def test_a_call_runs_no_operator_but_our_kernels(ranks):
+    assert [op for rank in ranks for layer in rank.values() for op in layer["operators"]] == []
+
+
+def test_going_around_the_modular_kernel_changes_nothing(ranks):
+    for layer in (layer for rank in ranks for layer in rank.values()):
+        assert layer["same_bits"]
+        assert layer["no_rows"]
+        assert all(ours == kernels for ours, kernels in layer["answers"])
+
+
 def test_what_the_routers_make_of_logits_that_are_not_finite_is_no_fault(ranks):
     assert {layer["not_finite"] for rank in ranks for layer in rank.values()} == {(True, 0)}
