@@ -1,9 +1,10 @@
 """What our commands need of a serving engine."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -11,8 +12,9 @@ import torch
 
 from dsv41_moe.adapter.drift.target import Target
 from dsv41_moe.adapter.settings import SWITCH, Settings, read_settings
-from dsv41_moe.adapter.status import LayerReport, ModelReport
+from dsv41_moe.adapter.status import LayerReport, ModelReport, RankReport
 from dsv41_moe.kernels.moe import has_kernels
+from dsv41_moe.kernels.plans import Precision
 
 ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACKEND": "reference"}
 """The variables under which any engine runs with no GPU."""
@@ -53,17 +55,30 @@ class Serving(NamedTuple):
         return self.expert_parallel and self.ranks > 1
 
 
+Family = Literal["deepseek", "deepseek-v4", "gpt-oss", "plain"]
+
+
 @dataclass(frozen=True)
 class LayerShape:
     """An expert layer outside any model. The family decides the format and the activation."""
 
-    family: Literal["deepseek", "deepseek-v4", "gpt-oss", "plain"]
+    family: Family
     experts: int
     hidden: int
     intermediate: int
     top_k: int
     routed_scale: float = 1.0
     """The engine multiplies the layer's output by it."""
+    shares: int = 1
+    """Above 1, a lone process plays the first of this many expert-parallel ranks."""
+
+    @property
+    def trained_with_fp8(self) -> bool:
+        return self.family.startswith("deepseek")
+
+    def own(self) -> "LayerShape":
+        """The experts that this process holds, which are the first, as a layer of their own."""
+        return replace(self, experts=-(-self.experts // self.shares), shares=1)
 
 
 class Rank(NamedTuple):
@@ -123,6 +138,53 @@ class LoadedLayer(NamedTuple):
         return self.ours.report().precision if self.ours else ""
 
 
+class Peer(NamedTuple):
+    """Kernels that an engine has for MXFP4 experts, but must be asked for."""
+
+    backend: str
+    """The engine's name for them."""
+    package: str = ""
+    """What they need beside the engine."""
+    variables: Mapping[str, str] = {}
+    note: str = ""
+    """What the variables change."""
+    prebuilt_only: Mapping[str, str] = {}
+    """More variables, under which they fail at once rather than build for many minutes."""
+
+    def installed(self) -> bool:
+        return not self.package or find_spec(self.package) is not None
+
+
+class WholeModel(Protocol):
+    """An engine that runs in this process."""
+
+    vocabulary: int
+
+    def complete(self, prompts: Sequence[list[int]], count: int) -> None:
+        """Sample `count` tokens for each prompt, in one batch. A prompt decides its own seed."""
+
+    def kernels(self) -> list[str]:
+        """The name of each expert layer's."""
+
+    def reports(self) -> list[RankReport]:
+        """Empty with the plugin off."""
+
+    def loads(self, prompts: Sequence[list[int]]) -> list[list[int]]:
+        """For each layer, how many tokens of one prefill go to each expert. It comes last."""
+
+
+class Batching(NamedTuple):
+    """An engine for timing whole steps."""
+
+    model: str
+    dummy_weights: bool
+    requests: int
+    request_tokens: int
+    batch_tokens: int
+    flags: tuple[str, ...] = ()
+    """The engine's own, which come last."""
+
+
 class Engine(Protocol):
     """An engine's driver. The methods from `generate` on need a process with its environment."""
 
@@ -141,6 +203,12 @@ class Engine(Protocol):
     def read_event(self, event: Any, tokens: int) -> tuple[int, str]:
         """After an event of a stream that had `tokens`, how many it has, and any error."""
 
+    def peers(self, precision: Precision) -> dict[str, Peer]:
+        """By name. None takes coarser activations than this precision."""
+
+    def model_runner(self) -> Callable[[Batching], WholeModel]:
+        """What starts a whole model, in a process with the engine's environment; or a refusal."""
+
     def generate(self, model: Path, prompt: Sequence[int], count: int) -> Generation:
         """Start the engine on a model, and take `count` greedy tokens from it."""
 
@@ -148,6 +216,6 @@ class Engine(Protocol):
         """The state that the engine's layers need to be built and called with no model."""
 
     def load_layer(
-        self, shape: LayerShape, weights: Weights, settings: Settings | None
+        self, shape: LayerShape, weights: Weights, settings: Settings | None, backend: str = "auto"
     ) -> LoadedLayer:
-        """The engine's own layer, on our kernels under `settings`, or on stock ones if None."""
+        """The engine's own layer: on our kernels under `settings`, or if None on its `backend`."""

@@ -1,5 +1,7 @@
 """Seeded weights and calls, and what they should give."""
 
+from typing import Literal
+
 import torch
 
 from dsv41_moe.adapter.engine import LayerShape, Routed, Weights
@@ -20,19 +22,24 @@ ACTIVATIONS = {
     "gpt-oss": Activation(7.0, 1.702, 1.0),
     "plain": Activation(),
 }
+SCALE_BYTES = 118, 122
+"""The bounds of a random scale, the upper one excluded."""
 SKEW = 1.3
 """The standard deviation of the log of an expert's popularity."""
+Routing = Literal["skewed", "uniform", "few"]
+_CERTAIN = 64
+"""A lead in the logits that no token's noise makes up."""
 
 
 def make_weights(shape: LayerShape, device: str, seed: int = 1) -> Weights:
     """Uniform codes, under scales that keep activations near 1 at real models' widths."""
-    generator = torch.Generator(device).manual_seed(seed)
+    shape, generator = shape.own(), torch.Generator(device).manual_seed(seed)
     tensors, biases = [], []
     for rows, columns in (
         (2 * shape.intermediate, shape.hidden),
         (shape.hidden, shape.intermediate),
     ):
-        for width, low, high in ((columns // 2, 0, 256), (columns // GROUP, 118, 122)):
+        for width, low, high in ((columns // 2, 0, 256), (columns // GROUP, *SCALE_BYTES)):
             tensor = torch.empty(shape.experts, rows, width, dtype=torch.uint8, device=device)
             tensors.append(tensor.random_(low, high, generator=generator))
         if shape.family == "gpt-oss":
@@ -41,7 +48,19 @@ def make_weights(shape: LayerShape, device: str, seed: int = 1) -> Weights:
     return Weights(*tensors, *biases)
 
 
-def make_calls(shape: LayerShape, rows: int, device: str) -> list[Routed]:
+def _popularity(shape: LayerShape, routing: Routing, generator: torch.Generator) -> torch.Tensor:
+    """Each expert's logit. Under `few`, all tokens pick the same experts, of this process's."""
+    logits = torch.empty(shape.experts, device=generator.device)
+    logits.normal_(std=SKEW, generator=generator)
+    if routing == "skewed":
+        return logits
+    favoured = logits[: max(shape.own().experts, shape.top_k)].topk(shape.top_k).indices
+    return logits.zero_().index_fill_(0, favoured, _CERTAIN if routing == "few" else 0)
+
+
+def make_calls(
+    shape: LayerShape, rows: int, device: str, routing: Routing = "skewed"
+) -> list[Routed]:
     """Calls that each favour other experts, and enough of them to push weights out of L2."""
     generator = torch.Generator(device).manual_seed(rows)
 
@@ -50,7 +69,7 @@ def make_calls(shape: LayerShape, rows: int, device: str) -> list[Routed]:
 
     calls = []
     for _ in range(24 if rows <= 24 else 6 if rows <= 1024 else 3):
-        popularity = empty(shape.experts).normal_(std=SKEW, generator=generator)
+        popularity = _popularity(shape, routing, generator)
         gumbel = -empty(rows, shape.experts).exponential_(generator=generator).log()
         chosen, ids = (popularity + gumbel).topk(shape.top_k)
         chosen = chosen.bfloat16()
@@ -61,11 +80,16 @@ def make_calls(shape: LayerShape, rows: int, device: str) -> list[Routed]:
     return calls
 
 
+def own_routes(shape: LayerShape, call: Routed) -> torch.Tensor:
+    """The ids of the routes that lead to this process's experts."""
+    return call.topk_ids[call.topk_ids < shape.own().experts]
+
+
 def expected(shape: LayerShape, weights: Weights, call: Routed) -> torch.Tensor:
     """The layer in float32, from the checkpoint's bytes."""
     activation = ACTIVATIONS[shape.family]
     total = torch.zeros_like(call.tokens, dtype=torch.float32)
-    for expert in call.topk_ids.unique().tolist():
+    for expert in own_routes(shape, call).unique().tolist():
         w13, w13_scale, w2, w2_scale = (
             tensor[expert] for tensor in weights[:4] if tensor is not None
         )
@@ -79,4 +103,4 @@ def expected(shape: LayerShape, weights: Weights, call: Routed) -> torch.Tensor:
 
 def error(got: torch.Tensor, wanted: torch.Tensor) -> float:
     """Relative L2."""
-    return float((got.float() - wanted).norm() / wanted.norm())
+    return float((got.float() - wanted).norm() / wanted.norm().clamp(min=torch.finfo().tiny))

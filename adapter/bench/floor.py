@@ -10,6 +10,7 @@ import triton.language as tl
 
 from dsv41_moe.adapter.engine import LayerShape, Routed
 from dsv41_moe.adapter.tuning.timing import microseconds
+from dsv41_moe.adapter.workload import own_routes
 
 _BYTES_PER_WEIGHT = 17 / 32
 _READ_WORDS, _READ_BLOCK = 1 << 29, 8192
@@ -54,8 +55,9 @@ def floor_us(
 ) -> float:
     """The longer of moving each byte once and doing each multiplication once."""
     weights = 3 * shape.hidden * shape.intermediate
-    experts = mean(len(call.topk_ids.unique()) for call in calls)
+    routes = [own_routes(shape, call) for call in calls]
+    experts = mean(len(ids.unique()) for ids in routes)
     moved = experts * weights * _BYTES_PER_WEIGHT + 2 * calls[0].tokens.nbytes
-    flops = 2 * weights * calls[0].topk_ids.numel()
+    flops = 2 * weights * mean(map(len, routes))
     tflops = ceilings.fp8_tflops if precision == "fp8" else ceilings.bf16_tflops
     return max(moved / ceilings.read_tb_per_s, flops / tflops) / 1e6

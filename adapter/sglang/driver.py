@@ -1,24 +1,29 @@
 """SGLang behind the Engine protocol. It is imported late, once its environment is set."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from dsv41_moe.adapter.engine import (
     ON_A_CPU,
+    Batching,
     Generation,
     LayerShape,
     LoadedLayer,
+    Peer,
     Rank,
     Serving,
     Weights,
+    WholeModel,
     where_it_runs,
 )
 from dsv41_moe.adapter.server import as_flags
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.sglang.target import SGLANG
+from dsv41_moe.kernels.plans import Precision
+from dsv41_moe.kernels.refusal import Refusal
 
 _EVERYWHERE = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _ON_A_CPU = ON_A_CPU | {
@@ -83,6 +88,16 @@ class Sglang:
         about = event["meta_info"]
         return about["completion_tokens"], (about["finish_reason"] or {}).get("message", "")
 
+    def peers(self, precision: Precision) -> dict[str, Peer]:
+        return {"flashinfer": Peer("flashinfer_mxfp4", "flashinfer"), "marlin": Peer("marlin")}
+
+    def model_runner(self) -> Callable[[Batching], WholeModel]:
+        raise Refusal(
+            "the engine is SGLang",
+            "vLLM, to time a whole model",
+            "pass --engine vllm, or leave the model out to time single layers",
+        )
+
     def generate(self, model: Path, prompt: Sequence[int], count: int) -> Generation:
         from dsv41_moe.adapter.sglang.scheduler import ReportingEngine
 
@@ -106,8 +121,8 @@ class Sglang:
         return standalone.rank(rank, max_tokens)
 
     def load_layer(
-        self, shape: LayerShape, weights: Weights, settings: Settings | None
+        self, shape: LayerShape, weights: Weights, settings: Settings | None, backend: str = "auto"
     ) -> LoadedLayer:
         from dsv41_moe.adapter.sglang import standalone
 
-        return standalone.loaded_layer(shape, weights, settings)
+        return standalone.loaded_layer(shape, weights, settings, backend)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from sglang.srt import distributed
@@ -98,12 +99,25 @@ def router(layer: Any) -> Any:
     return topk
 
 
-def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None) -> LoadedLayer:
-    """A layer that is ready to call: ours under `settings`, or the stock one if None."""
+def _build_share(shape: LayerShape) -> Any:
     construct = partial(build, "layers.0.experts", shape)
+    if shape.shares == 1:
+        return construct()
+    # SGLang's own override rejects a width that its process groups do not have.
+    with mock.patch.object(type(context.get_parallel()), "moe_ep_size", shape.shares, create=True):
+        return construct()
+
+
+def loaded_layer(
+    shape: LayerShape, weights: Weights, settings: Settings | None, backend: str = "auto"
+) -> LoadedLayer:
+    """A layer that is ready to call: ours under `settings`, or if None on SGLang's `backend`."""
+    construct = partial(_build_share, shape)
     with patched(SGLANG, settings):
-        layer, kernels = stock.build(construct, shape) if settings is None else (construct(), "")
-    loaders.load(layer, shape, weights)
+        layer, kernels = (construct(), "") if settings else stock.build(construct, shape, backend)
+    # The weights of a share are already cut from the rest.
+    with mock.patch.object(layer, "moe_ep_size", layer.moe_ep_size // shape.shares):
+        loaders.load(layer, shape.own(), weights)
     method, topk = layer.quant_method, router(layer)
     method.process_weights_after_loading(layer)
 

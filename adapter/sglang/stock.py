@@ -1,4 +1,4 @@
-"""SGLang's own expert layer, as it would be in a server with no flags."""
+"""SGLang's own expert layer, as it would be in a server with no flag, or with a backend named."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -27,9 +27,14 @@ def default_backend(family: str) -> str:
     return str(chosen.get("moe_runner_backend", "auto"))
 
 
-def build(construct: Callable[[], Any], shape: LayerShape) -> tuple[Any, str]:
+def build(construct: Callable[[], Any], shape: LayerShape, backend: str) -> tuple[Any, str]:
     """The layer and its kernels' name. Where the default rejects a shape, operators name Marlin."""
-    flags, default = context.get_flags().moe, default_backend(shape.family)
+    flags = context.get_flags().moe
+    if backend != "auto":
+        flags.runner_backend = MoeRunnerBackend(backend)
+        layer = construct()
+        return layer, layer.runner_backend.value
+    default = default_backend(shape.family)
     flags.runner_backend = MoeRunnerBackend(default)
     try:
         layer = construct()

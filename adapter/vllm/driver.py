@@ -1,24 +1,28 @@
 """vLLM behind the Engine protocol. It is imported late, once its environment is set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from dsv41_moe.adapter.engine import (
     ON_A_CPU,
+    Batching,
     Generation,
     LayerShape,
     LoadedLayer,
+    Peer,
     Rank,
     Serving,
     Weights,
+    WholeModel,
     where_it_runs,
 )
 from dsv41_moe.adapter.server import as_flags
 from dsv41_moe.adapter.settings import Settings, enabled
 from dsv41_moe.adapter.status import decode_reports
 from dsv41_moe.adapter.vllm.target import QUESTION, VLLM
+from dsv41_moe.kernels.plans import Precision
 
 _EVERYWHERE = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -28,6 +32,7 @@ _EVERYWHERE = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # greedy decoding need not wait for it to compile
 }
 _ON_A_CPU = ON_A_CPU | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+_HUMMING_INPUTS = {"fp8": ("float8e4m3", "FP8 per token"), "bf16": ("bfloat16", "bf16")}
 
 
 def engine_arguments(tokens: int, *, gpu: bool, graphs: bool) -> dict[str, Any]:
@@ -49,6 +54,32 @@ def engine_arguments(tokens: int, *, gpu: bool, graphs: bool) -> dict[str, Any]:
     if not graphs:
         return arguments | {"enforce_eager": True}
     return arguments | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+
+
+def _run_model(batching: Batching) -> WholeModel:
+    from dsv41_moe.adapter.vllm.whole import Whole
+
+    gpu = where_it_runs()["gpu"]
+    arguments = engine_arguments(batching.batch_tokens, gpu=gpu, graphs=True) | {
+        "model": batching.model,
+        "max_model_len": batching.request_tokens,
+        "max_num_seqs": batching.requests,
+        "language_model_only": True,
+        "no_enable_prefix_caching": True,
+        "disable_log_stats": True,
+    }
+    if gpu:  # vLLM's own choice of compilation and graphs, as in a server
+        del arguments["compilation_config"]
+        arguments["kv_cache_memory_bytes"] = 2 * 10**9
+    if batching.dummy_weights:
+        arguments["load_format"] = "dummy"
+    return Whole([*as_flags(arguments), *batching.flags], batching)
+
+
+def _humming(precision: Precision) -> Peer:
+    dtype, note = _HUMMING_INPUTS[precision]
+    inputs = {"VLLM_HUMMING_INPUT_QUANT_CONFIG": f'{{"dtype": "{dtype}"}}'}
+    return Peer("humming", "humming", inputs, note)
 
 
 class Vllm:
@@ -80,6 +111,18 @@ class Vllm:
             return tokens, event["error"]["message"]
         return tokens + sum(len(choice["token_ids"]) for choice in event["choices"]), ""
 
+    def peers(self, precision: Precision) -> dict[str, Peer]:
+        no_build = {"FLASHINFER_DISABLE_JIT": "1"}
+        return {
+            "humming": _humming(precision),
+            **({"humming-bf16": _humming("bf16")} if precision == "fp8" else {}),
+            "flashinfer": Peer("flashinfer_cutlass", "flashinfer", prebuilt_only=no_build),
+            "marlin": Peer("marlin"),
+        }
+
+    def model_runner(self) -> Callable[[Batching], WholeModel]:
+        return _run_model
+
     def generate(self, model: Path, prompt: Sequence[int], count: int) -> Generation:
         from vllm import LLM, SamplingParams
 
@@ -106,8 +149,8 @@ class Vllm:
         return standalone.rank(rank, max_tokens)
 
     def load_layer(
-        self, shape: LayerShape, weights: Weights, settings: Settings | None
+        self, shape: LayerShape, weights: Weights, settings: Settings | None, backend: str = "auto"
     ) -> LoadedLayer:
         from dsv41_moe.adapter.vllm import standalone
 
-        return standalone.loaded_layer(shape, weights, settings)
+        return standalone.loaded_layer(shape, weights, settings, backend)

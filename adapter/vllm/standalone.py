@@ -1,10 +1,11 @@
 """vLLM's real expert layer with no model around it: its own factory, quantisation and loader."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch
 from vllm import distributed
@@ -13,6 +14,7 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory, RoutedScaleMode
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config, Mxfp4Config
 from vllm.platforms import current_platform
+from vllm.utils.flashinfer import autotune
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -86,12 +88,27 @@ def build(name: str, shape: LayerShape, **arguments: Any) -> Any:
         )
 
 
-def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None) -> LoadedLayer:
-    """A layer that is ready to call: ours under `settings`, or the stock one if None."""
-    built = len(get_current_vllm_config().compilation_config.static_forward_context)
-    with patched(VLLM, settings):
-        runner = build(f"layers.{built}.experts", shape)
-    loaders.load(runner, shape, weights)
+def _build_share(shape: LayerShape) -> Any:
+    config = get_current_vllm_config()
+    name = f"layers.{len(config.compilation_config.static_forward_context)}.experts"
+    if shape.shares == 1:
+        return build(name, shape)
+    with mock.patch.object(config.parallel_config, "enable_expert_parallel", True):
+        return build(name, shape, tp_size=shape.shares)
+
+
+def kernels_name(method: Any) -> str:
+    return type(method.moe_kernel.fused_experts).__name__
+
+
+def loaded_layer(
+    shape: LayerShape, weights: Weights, settings: Settings | None, backend: str = "auto"
+) -> LoadedLayer:
+    """A layer that is ready to call: ours under `settings`, or if None on vLLM's `backend`."""
+    choices = get_current_vllm_config().kernel_config
+    with patched(VLLM, settings), mock.patch.object(choices, "moe_backend", backend):
+        runner = _build_share(shape)
+    loaders.load(runner, shape.own(), weights)
     layer = runner.routed_experts
     method = layer.quant_method
     method.process_weights_after_loading(layer)
@@ -106,6 +123,7 @@ def loaded_layer(shape: LayerShape, weights: Weights, settings: Settings | None)
         output: torch.Tensor = runner(call.tokens.clone(), call.logits)
         return output
 
-    kernels = type(method.moe_kernel.fused_experts).__name__
+    kernels = kernels_name(method)
+    tuning = autotune if "FlashInfer" in kernels else nullcontext
     size = sum(part.nbytes for part in layer.parameters())
-    return LoadedLayer(kernels, bind, whole, size, getattr(method, "claimed", None))
+    return LoadedLayer(kernels, bind, whole, size, getattr(method, "claimed", None), tuning)
