@@ -35,7 +35,7 @@ def wheel(wheel_path):
 
 
 def test_the_wheel_has_every_module_the_pins_and_the_hook_and_nothing_else(wheel):
-    patterns = ("adapter/**/*.py", "kernels/**/*.py", "adapter/drift/pins/*.json")
+    patterns = ("adapter/**/*.py", "kernels/**/*.py", "adapter/**/*.json")
     sources = {f"dsv41_moe/{p.relative_to(ROOT)}" for each in patterns for p in ROOT.glob(each)}
     shipped = {str(path) for path in wheel.files if ".dist-info" not in str(path)}
     assert shipped == sources | {RECORD, "dsv41_moe.pth", "_dsv41_moe_boot.py"}

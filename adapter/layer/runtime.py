@@ -93,7 +93,7 @@ class Runtime:
         self, key: tables.TableKey, run: Callable[[], list[Override]]
     ) -> tuple[Override, ...]:
         if key not in self._tuned:
-            found = tables.tuned_table(key, run) if self.settings.tune else tables.stored_table(key)
+            found = tables.tuned_table(key, run) if self.settings.tune else tables.known_table(key)
             self._tuned[key] = tuple(found)
         return self._tuned[key]
 

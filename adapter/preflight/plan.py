@@ -1,14 +1,16 @@
 """What a server would prepare for a model. It needs no engine, GPU or torch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from dsv41_moe.adapter.planning import LayerPlan, plan_layer
+from dsv41_moe.adapter.planning import LayerPlan, Limits, plan_layer
 from dsv41_moe.adapter.planning.launch import Defaults, Launch
 from dsv41_moe.adapter.preflight.model import ExpertLayers, read_model
 from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.adapter.tuning import shipped
 from dsv41_moe.kernels.plans import Geometry
 
 Role = Literal["target", "draft"]
@@ -23,6 +25,8 @@ class Deployment:
 
 class Planned(LayerPlan, frozen=True):
     role: Role
+    shipped_table: bool
+    """Whether one decides the plans, on a GPU that tables are shipped for."""
 
 
 class PlanResult(msgspec.Struct, frozen=True):
@@ -32,18 +36,36 @@ class PlanResult(msgspec.Struct, frozen=True):
     """Of one device: its layers share the largest."""
 
 
-def run_plan(deployment: Deployment, settings: Settings) -> PlanResult:
+class RankLayer(NamedTuple):
+    """A kind of expert layer, as a rank has it."""
+
+    role: Role
+    layer: shipped.Layer
+    routed_experts: int
+    limits: Limits
+
+
+def rank_layers(deployment: Deployment, settings: Settings) -> Iterator[RankLayer]:
     engine, launch = deployment.engine, deployment.launch
     model = read_model(deployment.model, engine)
     parts: list[tuple[Role, ExpertLayers]] = [("target", model.target)]
     if launch.spec_tokens and model.draft:
         parts.append(("draft", model.draft))
-    geometries = []
+    mapped = launch.expert_parallel and launch.ranks > 1
     for role, layers in parts:
         limits = engine.limits(launch, model.format, role == "draft")
         precision = settings.first_precision(layers.trained_with_fp8)
         for own in layers.shards(launch, engine):
             geometry = Geometry(own.experts, own.hidden, own.intermediate, own.top_k, precision)
-            plan = plan_layer(geometry, layers.experts, limits, settings)
-            geometries.append(Planned(**msgspec.structs.asdict(plan), role=role))
+            layer = shipped.served_layer(geometry, biased=model.format == "gpt-oss", mapped=mapped)
+            yield RankLayer(role, layer, layers.experts, limits)
+
+
+def run_plan(deployment: Deployment, settings: Settings) -> PlanResult:
+    geometries = []
+    for role, layer, routed_experts, limits in rank_layers(deployment, settings):
+        table = shipped.table(shipped.Match(*shipped.USUAL_GPU, layer, routed_experts))
+        plan = plan_layer(layer.geometry, routed_experts, limits, settings, table)
+        fields = msgspec.structs.asdict(plan)
+        geometries.append(Planned(**fields, role=role, shipped_table=bool(table)))
     return PlanResult(True, geometries, max(plan.scratch_bytes for plan in geometries))

@@ -16,6 +16,7 @@ from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from dsv41_moe.adapter.drift.inspection import triton_version
 from dsv41_moe.adapter.files import cache_folder, read_json, write_json
 from dsv41_moe.adapter.notation import Override
+from dsv41_moe.adapter.tuning import shipped
 from dsv41_moe.kernels.moe import LayerKey, Refusal
 from dsv41_moe.kernels.plans import PLAN_NAMES
 
@@ -45,9 +46,13 @@ def table_key(layer: LayerKey, routed_experts: int, device: torch.device) -> Tab
     return TableKey(kernels_fingerprint(), triton_version(), *identity, layer, routed_experts)
 
 
+def table_folder() -> Path:
+    return cache_folder() / "tuned"
+
+
 def table_path(key: TableKey) -> Path:
     name = hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:16]
-    return cache_folder() / "tuned" / f"{name}.json"
+    return table_folder() / f"{name}.json"
 
 
 def stored_table(key: TableKey) -> list[Override]:
@@ -65,6 +70,16 @@ def stored_table(key: TableKey) -> list[Override]:
         problem = f"{path} is for other kernels or another layer"
     logger.warning("dsv41-moe: ignoring a tuned table, since %s.", problem)
     return []
+
+
+def matched_on(key: TableKey) -> shipped.Match:
+    """The part of a key that a shipped table must share."""
+    return msgspec.convert(key, shipped.Match, from_attributes=True)
+
+
+def known_table(key: TableKey) -> list[Override]:
+    """The user's own table, or else the one that comes with the package."""
+    return stored_table(key) or shipped.table(matched_on(key))
 
 
 def tuned_table(key: TableKey, race: Callable[[], list[Override]]) -> list[Override]:
