@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -40,3 +41,30 @@ def write_json(path: Path, content: object) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def require_out(out: Path, what: str) -> None:
+    """Refuse an `--out` before the work that would fill it."""
+    if not (os.path.isdir(out.parent) and os.access(out.parent, os.W_OK)):  # noqa: PTH112
+        found = f"{out.parent} is not a folder that can be written to"
+        raise Refusal(found, f"a place for the {what}", "choose another --out")
+    if out.exists() and not out.is_file():
+        raise Refusal(f"{out} exists, and is not a {what}", "a new file", "choose another --out")
+
+
+def write_out(out: Path, content: object, what: str) -> None:
+    try:
+        write_json(out, content)
+    except OSError as error:
+        found = f"{out} cannot be written: {error}"
+        raise Refusal(found, f"a place for the {what}", "choose another --out") from None
+
+
+def keep_latest(results: Iterable[Content], out: Path | None) -> Content:
+    """The last result. Each is written as it comes, so a run that is cut short leaves its own."""
+    if out:
+        require_out(out, "result")
+    for result in results:
+        if out:
+            write_out(out, result, "result")
+    return result

@@ -13,7 +13,7 @@ from dsv41_moe.adapter.drift.inspection import PLUGIN_NAME, triton_version
 from dsv41_moe.adapter.drift.pin import Pin, built_in_pins, pin_of, read_pin
 from dsv41_moe.adapter.drift.target import Installed
 from dsv41_moe.adapter.engine import Engine, Rank
-from dsv41_moe.adapter.files import write_json
+from dsv41_moe.adapter.files import require_out, write_json, write_out
 from dsv41_moe.adapter.preflight.probe import Probe, run_probes
 from dsv41_moe.adapter.process import run_apart
 from dsv41_moe.adapter.settings import SWITCH, WAY_BACK
@@ -35,13 +35,8 @@ class PinResult(msgspec.Struct, frozen=True):
 
 
 def _require_writable(out: Path) -> None:
-    if not (os.path.isdir(out.parent) and os.access(out.parent, os.W_OK)):  # noqa: PTH112
-        raise Refusal(
-            f"{out.parent} is not a folder that can be written to",
-            "a place for the pin",
-            "choose another --out",
-        )
-    if out.exists() and not (out.is_file() and (not out.stat().st_size or _is_pin(out))):
+    require_out(out, "pin")
+    if out.exists() and out.stat().st_size and not _is_pin(out):
         raise Refusal(f"{out} exists, and is not a pin", "a new file", "choose another --out")
 
 
@@ -112,11 +107,6 @@ def run_pin(engine: Engine, out: Path, ranks: int, progress: Callable[[str], Non
             "layers that give the reference's output at every rank",
             f"install {engine.target.title} {newest.version}, or {WAY_BACK}",
         )
-    try:
-        write_json(out, pin)
-    except OSError as error:
-        raise Refusal(
-            f"{out} cannot be written: {error}", "a place for the pin", "choose another --out"
-        ) from None
+    write_out(out, pin, "pin")
     differences = newest.differences(installed)
     return PinResult(True, str(out), pin.engine, *pin.release, pin.triton, differences, probes)
