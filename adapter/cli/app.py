@@ -118,18 +118,22 @@ def _engine_limit(text: str) -> Any:
     return typer.Option(min=1, max=notation.MAX_SIZE, help=text, show_default="the engine's")
 
 
+MaxTokensOption = Annotated[int | None, _engine_limit("The most tokens in a batch.")]
+SpecOption = Annotated[int, typer.Option(min=0, max=256, help="Speculative tokens.")]
+
+
 @app.command()
 def plan(
     model: Annotated[str, typer.Argument(help=MODEL_HELP)],
     engine: EngineOption = None,
     tp: TpOption = 1,
     ep: EpOption = False,
-    max_tokens: Annotated[int | None, _engine_limit("The most tokens in a batch.")] = None,
+    max_tokens: MaxTokensOption = None,
     max_requests: Annotated[int | None, _engine_limit("The most requests in a batch.")] = None,
     graph_bs: Annotated[
         str, typer.Option(help="The batch sizes that the engine captures, as 1-8,10,12.")
     ] = "",
-    spec_tokens: Annotated[int, typer.Option(min=0, max=256, help="Speculative tokens.")] = 0,
+    spec_tokens: SpecOption = 0,
     as_json: JsonOption = False,
 ) -> None:
     """Show the capacities, chunk, graph coverage and plans that a server would prepare."""
@@ -242,24 +246,97 @@ def diff(
     _finish(result, show_diff, as_json)
 
 
+def _repeated(text: str, default: str) -> Any:
+    return typer.Option(help=f"{text} Repeat for more.", show_default=default)
+
+
+SHAPE_HELP = "v41-tp4, v41-tp8, v4-tp4, oss120, or as in gpt-oss:128x2880x2880@k4/ep2."
+
+
+def _require_unused(options: dict[str, object], needed: str) -> None:
+    for name, value in options.items():
+        if value:
+            raise typer.BadParameter(f"it needs {needed}", param_hint=name)
+
+
 @app.command()
 def bench(
-    engine: EngineOption = None,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(help="v41-tp4, v41-tp8, v4-tp4 or oss120. Repeat for more; all by default."),
+    model: Annotated[
+        str | None, typer.Argument(help=MODEL_HELP, show_default="single layers")
     ] = None,
-    rows: Annotated[
+    engine: EngineOption = None,
+    shape: Annotated[list[str] | None, _repeated(SHAPE_HELP, "the four named")] = None,
+    rows: Annotated[list[int] | None, _repeated("A row count.", "eight from 1 to 8192")] = None,
+    routing: Annotated[list[str] | None, _repeated("skewed, uniform or few.", "skewed")] = None,
+    peer: Annotated[
+        list[str] | None, _repeated("humming, humming-bf16, flashinfer, marlin or none.", "all")
+    ] = None,
+    plans: Annotated[bool, typer.Option("--plans", help="Time every plan too.")] = False,
+    requests: Annotated[
         list[int] | None,
-        typer.Option(help="A row count. Repeat for more; eight from 1 to 8192 by default."),
+        typer.Option(
+            min=1,
+            max=4096,
+            help="With a model: the requests of a decode step. Repeat for more.",
+            show_default="1, 16 and 64",
+        ),
+    ] = None,
+    engine_args: ArgsOption = "",
+    timeout: Annotated[
+        int, typer.Option(min=1, max=86400, help="Seconds that an arm may take to load or answer.")
+    ] = 900,
+    out: Annotated[
+        Path | None, typer.Option(help="A file for the JSON, written again after each point.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time our kernels beside the engine's own, on this GPU."""
+    """Time our kernels beside the engine's own, in single layers or in a whole model."""
+    if model is None:
+        _require_unused({"--requests": requests, "--engine-args": engine_args}, "a MODEL")
+    else:
+        layered = {"--shape": shape, "--rows": rows, "--routing": routing, "--peer": peer}
+        _require_unused({**layered, "--plans": plans}, "single layers, with no MODEL")
     with _no_traceback(as_json):
         settings = read_settings()
-        from dsv41_moe.adapter.bench.run import run_bench
-        from dsv41_moe.adapter.cli.show import show_bench
+        from dsv41_moe.adapter.bench.model import REQUESTS, Load, run_model
+        from dsv41_moe.adapter.bench.run import Request, run_bench
+        from dsv41_moe.adapter.cli.show_speed import show_bench, show_model
+        from dsv41_moe.adapter.files import keep_latest
 
-        result = run_bench(driver(engine), shape or (), rows or (), settings, _progress)
-    _finish(result, show_bench, as_json)
+        if model is None:
+            request = Request(shape or (), rows or (), routing or (), peer or (), plans, timeout)
+            layers = run_bench(driver(engine), request, settings, _progress)
+            _finish(keep_latest(layers, out), show_bench, as_json)
+        subject, load = _subject(engine, model, 1, False, engine_args), Load(requests or REQUESTS)
+        steps = run_model(subject.engine, model, subject.flags, load, settings, timeout, _progress)
+        result = keep_latest(steps, out)
+    _finish(result, show_model, as_json)
+
+
+@app.command()
+def tune(
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP)] = None,
+    shape: Annotated[list[str] | None, _repeated(SHAPE_HELP, "none")] = None,
+    engine: EngineOption = None,
+    tp: TpOption = 1,
+    ep: EpOption = False,
+    max_tokens: MaxTokensOption = None,
+    spec_tokens: SpecOption = 0,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for the tables.", show_default="the cache")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Race every plan on this GPU, and write the tables that servers pick up."""
+    if model is None:
+        _require_unused({"--tp": tp > 1, "--ep": ep, "--spec-tokens": spec_tokens}, "a MODEL")
+    with _no_traceback(as_json):
+        settings = read_settings()
+        from dsv41_moe.adapter.cli.show_speed import show_tune, watch_heats
+        from dsv41_moe.adapter.preflight.tune import entrants, run_tune
+
+        launch = Launch(tp, ep, spec_tokens, max_tokens)
+        planned = None if model is None else deployment(engine, model, launch)
+        layers = entrants(planned, shape or (), max_tokens, settings)
+        result = run_tune(layers, settings, out, watch_heats)
+    _finish(result, show_tune, as_json)

@@ -3,30 +3,16 @@
 import shlex
 from typing import TYPE_CHECKING
 
-from rich import box
 from rich.console import Console
-from rich.table import Column, Table
 
 from dsv41_moe.adapter.notation import format_sizes
 from dsv41_moe.adapter.settings import SWITCH
 
 if TYPE_CHECKING:
-    from dsv41_moe.adapter.bench.run import BenchResult
     from dsv41_moe.adapter.demo.run import DemoResult
     from dsv41_moe.adapter.preflight.check import CheckResult
     from dsv41_moe.adapter.preflight.pin import PinResult
     from dsv41_moe.adapter.preflight.plan import PlanResult
-
-_HEADINGS = (
-    "rows",
-    "ours µs",
-    "stock µs",
-    "ratio",
-    "of floor",
-    "our error",
-    "stock error",
-    "adapter µs",
-)
 
 
 def plain_console() -> Console:
@@ -73,35 +59,8 @@ def show_plan(result: "PlanResult") -> None:
         for label, text in (
             ("capacities", format_sizes(plan.capacities)),
             ("launch limit", f"{plan.launch_limit} rows"),
-            ("plans", plan.table()),
+            ("plans", plan.table() + (", with a shipped table" if plan.shipped_table else "")),
             *(("note", warning) for warning in plan.warnings()),
         ):
             console.print(f"  {label:<14}{text}")
     console.print(f"Scratch on each device: {-(-result.scratch_bytes >> 20)} MiB")
-
-
-def show_bench(result: "BenchResult") -> None:
-    console = plain_console()
-    console.print(", ".join([result.gpu, *(" ".join(pair) for pair in result.versions.items())]))
-    for shape in result.shapes:
-        console.print(
-            f"\n{shape.shape}: {shape.precision} activations, beside {shape.stock_kernels}; "
-            f"weights take {shape.weight_ratio:.3f} times the checkpoint's bytes"
-        )
-        table = Table(*(Column(text, justify="right") for text in _HEADINGS), box=box.SIMPLE_HEAD)
-        for point in shape.points:
-            ours, stock = point.arms["ours"], point.arms["stock"]
-            table.add_row(
-                str(point.rows),
-                f"{ours.us:.1f}",
-                f"{stock.us:.1f}",
-                f"{point.ratio:.2f}x",
-                f"{point.floor_share:.0%}",
-                f"{ours.error:.2%}",
-                f"{stock.error:.2%}",
-                f"{point.adapter_us:+.1f}",
-            )
-        console.print(table)
-    console.print(f"Stock time over ours, as a geometric mean: {result.mean_ratio:.2f}x")
-    if not result.ok:
-        console.print("FAILED: our error is past its bound (5% in FP8, 0.4% in bf16).")

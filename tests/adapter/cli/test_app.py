@@ -1,13 +1,13 @@
 """Exit status, output and refusals of the commands."""
 
+import json
 from unittest import mock
 
 import pytest
 
-from dsv41_moe.adapter.bench.floor import Ceilings
-from dsv41_moe.adapter.bench.race import Arm, Point, ShapeResult
-from dsv41_moe.adapter.bench.run import BenchResult
 from dsv41_moe.adapter.demo.run import DemoResult
+from tests.adapter import configs
+from tests.adapter.bench import results
 from tests.adapter.cli.command import run, run_json
 
 
@@ -18,6 +18,17 @@ from tests.adapter.cli.command import run, run_json
         (["demo"], {"DSV41_MOE_PRECISION": "int4"}, "DSV41_MOE_PRECISION is 'int4'"),
         (["bench"], {"DSV41_MOE_BACKEND": "reference"}, "DSV41_MOE_BACKEND is reference"),
         (["bench", "--shape", "[v5]"], {}, "there is no shape '[v5]'"),
+        (["bench", "--shape", "4x64x64@k5"], {}, "the shape 4x64x64@k5 has a top-k of 5"),
+        (["bench", "--shape", "4x64x64@k1/ep5"], {}, "the shape 4x64x64@k1/ep5 has a count of"),
+        (["bench", "--shape", "4x64x48@k1"], {}, "the intermediate size is 48"),
+        (["bench", "--routing", "even"], {}, "there is no routing 'even'"),
+        (["bench", "--engine=sglang", "--peer=humming"], {}, "there is no peer 'humming'"),
+        (["bench", "/no/such/model"], {}, "/no/such/model cannot be read"),
+        (["bench", "--out=/no/such/a.json"], {}, "/no/such is not a folder that can be written"),
+        (["bench", "--out=."], {}, ". exists, and is not a result"),
+        (["tune"], {}, "there is nothing to tune"),
+        (["tune", "--shape", "v5"], {}, "there is no shape 'v5'"),
+        (["tune", "--shape=oss120"], {"DSV41_MOE_BACKEND": "reference"}, "DSV41_MOE_BACKEND is"),
         (["bench", "--rows", "0"], {}, "the row count is 0"),
         (["bench", "--rows", "65537"], {}, "the row count is 65537"),
     ],
@@ -51,7 +62,17 @@ def test_the_engine_is_the_named_or_the_installed_one(flags, installed, title):
         assert f"{title} is not installed" in run_json("demo", *flags)["error"]
 
 
-@pytest.mark.parametrize("arguments", [["serve"], ["demo", "--engine", "x"], ["bench", "--rows=x"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["serve"],
+        ["demo", "--engine", "x"],
+        ["bench", "--rows=x"],
+        ["bench", "--requests=4"],
+        ["bench", "model", "--plans"],
+        ["tune", "--shape=oss120", "--ep"],
+    ],
+)
 def test_misuse_is_status_2(arguments):
     assert run(*arguments).exit_code == 2
 
@@ -65,11 +86,39 @@ def test_a_failed_demo_shows_the_models_text_as_text_and_is_status_1():
     assert "FAILED" in result.stdout
 
 
-def test_the_benchmarks_table_has_time_ratio_floor_and_error():
-    arms = {"ours": Arm(20.0, 0.046), "stock": Arm(30.0, 0.044)}
-    point = Point(96, 10.0, 0.5, 1.5, arms, 0.1)
-    shape = ShapeResult("v41-tp4", "fp8", "Peer", 1.004, Ceilings(1, 1, 1), [point])
-    timed = BenchResult(True, "H100", {"vllm": "0.36.0"}, 1.5, [shape])
-    with mock.patch("dsv41_moe.adapter.bench.run.run_bench", return_value=timed):
-        lines = [line.split() for line in run("bench").stdout.splitlines()]
-    assert ["96", "20.0", "30.0", "1.50x", "50%", "4.60%", "4.40%", "+0.1"] in lines
+def test_the_benchmarks_tables_have_every_figure_and_say_what_did_not_load():
+    with mock.patch("dsv41_moe.adapter.bench.run.run_bench", return_value=[results.LAYERS]):
+        shown = run("bench").stdout
+    lines = [" ".join(line.split()) for line in shown.splitlines()]
+    assert "skewed 96 20.0 30.0 25.0 1.50x 1.25x 50% t16 t16 t32 1.04x" in lines
+    assert "skewed 96 4.60% 4.40% 4.50% 55 210 190 +0.1" in lines
+    assert "marlin is unavailable: RuntimeError: no kernel image" in lines
+
+
+def test_a_benchmark_that_is_cut_short_leaves_its_last_result(tmp_path):
+    def interrupted(*_):
+        yield results.LAYERS
+        raise KeyboardInterrupt
+
+    with mock.patch("dsv41_moe.adapter.bench.run.run_bench", interrupted):
+        assert run("bench", f"--out={tmp_path / 'a.json'}").exit_code != 0
+    assert json.loads((tmp_path / "a.json").read_text())["mean_ratio"] == 1.5
+
+
+def test_a_models_table_has_each_step(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(configs.SMALL_GPT_OSS | {"num_experts_per_tok": 4})
+    )
+    with mock.patch("dsv41_moe.adapter.bench.model.run_model", return_value=[results.MODEL]) as ran:
+        shown = run(
+            "bench", str(tmp_path), "--requests=3", "--engine-args=-cc.mode=0 --seed 1"
+        ).stdout
+    assert (ran.call_args.args[2], ran.call_args.args[3].requests) == (
+        ["-cc.mode=0", "--seed", "1"],
+        [3],
+    )
+    assert "prefill 2 8000 60.00 90.00 1.50x" in [
+        " ".join(line.split()) for line in shown.splitlines()
+    ]
+    refused = run_json("bench", str(tmp_path), "--engine=sglang")
+    assert "Required: vLLM, to time a whole model" in refused["error"]
