@@ -57,7 +57,7 @@ $(BIN)/uv:
 
 $(VENV)/.base: pyproject.toml sitecustomize/dsv41_moe.pth | $(BIN)/uv
 	@echo "Installing torch and the test tools (about 5.5 GB, once)"
-	$(INSTALL) --editable . --group test --group vllm-torch --group lint
+	$(INSTALL) --editable . --group test --group vllm-torch --group lint --group plots
 	@touch $@
 
 $(VENV)/.engine: $(VENV)/.base
