@@ -121,7 +121,7 @@ def plot(result, path):
     lines = {shape["shape"]: next(iter(by_routing(shape).values())) for shape in result["shapes"]}
     rows = sorted({point["rows"] for points in lines.values() for point in points})
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "dsv41-moe", "font.size": 9}):
-        figure = Figure((8.4, 3.3), layout="constrained", facecolor="white")
+        figure = Figure((8.4, 3.6), layout="constrained", facecolor="white")
         panels = figure.subplots(1, 2, sharey=True)
         for axes, (field, title) in zip(panels, titles.items(), strict=True):
             axes.set_prop_cycle(color=COLOURS)
@@ -136,7 +136,8 @@ def plot(result, path):
             axes.grid(axis="y", color="#eaeef2")
             axes.spines[["top", "right"]].set_visible(False)
         panels[0].set_ylabel(f"Speed-up of an expert layer, {result['gpu']}")
-        panels[1].legend(frameon=False)
+        curves = panels[0].lines[: len(lines)]
+        figure.legend(curves, lines, loc="outside lower center", ncols=4, frameon=False)
         figure.savefig(path, metadata={"Date": None})
 
 
