@@ -68,7 +68,6 @@ $(VENV)/.engine: $(VENV)/.base
 # The other releases that the pins name lie apart, and borrow the installed ones' dependencies.
 $(VENV)/.releases: $(VENV)/.engine Makefile
 	$(INSTALL) --no-deps --target $(VENV)/releases/vllm-0.35.0 vllm==0.35.0 orjson
-	$(INSTALL) --no-deps --target $(VENV)/releases/triton-3.6.0 triton==3.6.0
 	$(INSTALL) --no-deps --target $(VENV)/releases/triton-3.9.0 triton==3.9.0
 	@touch $@
 

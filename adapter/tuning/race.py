@@ -18,12 +18,14 @@ from dsv41_moe.kernels.plans import all_plans, choose_plan
 
 _GIVE_UP = 1.3
 """A plan that takes this many times as long as the best is timed no further."""
+_MOST_TILES = 4
+"""A plan that cuts an average expert's tokens into more is not raced."""
 _MARGIN = 1.02
 """By which a plan must beat the built-in choice, so that noise decides nothing."""
 
 
 class Heat(msgspec.Struct, frozen=True):
-    """Every plan at one row count."""
+    """The plans at one row count."""
 
     rows: int
     built_in: str
@@ -56,13 +58,15 @@ def heat(
 ) -> Heat:
     """Check each plan's bits on these calls, and time it."""
     geometry, rows = experts.geometry, len(calls[0].tokens)
-    built_in = choose_plan(geometry, rows, _routed_experts(experts, expert_map)).name
+    routed = _routed_experts(experts, expert_map)
+    built_in, load = choose_plan(geometry, rows, routed).name, rows * geometry.top_k / routed
     arms = {
         plan.name: [
             partial(experts, *call[:3], expert_map, workspace=workspace, plan=plan)
             for call in calls
         ]
         for plan in all_plans(geometry)
+        if plan.name == built_in or load <= _MOST_TILES * plan.tokens
     }
 
     def bits(name: str) -> torch.Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from dsv41_moe.kernels.faults import BAD_EXPERT_ID, fault_word
 from dsv41_moe.kernels.moe.activation import Activation
 from dsv41_moe.kernels.moe.keys import LayerKey
 from dsv41_moe.kernels.moe.layout import Projection
@@ -37,8 +38,20 @@ class Batch(NamedTuple):
     calls: int = 1
     """What it adds to the count of calls: a call's later chunks add nothing."""
 
+    @property
+    def rows(self) -> int:
+        return self.tokens.shape[0]
+
+    @property
+    def map_size(self) -> int:
+        return 0 if self.expert_map is None else self.expert_map.shape[0]
+
+    @property
+    def bad_id_word(self) -> int:
+        return fault_word(self.tag, BAD_EXPERT_ID)
+
     def chunk(self, start: int, rows: int) -> "Batch":
-        if start == 0 and rows >= len(self.tokens):
+        if start == 0 and rows >= self.rows:
             return self
         at = slice(start, start + rows)
         return self._replace(

@@ -18,12 +18,12 @@ def require(
     device: torch.device,
 ) -> None:
     """Refuse a tensor of another type, shape or device. A size of None may be anything."""
-    if (
-        tensor.dtype not in dtypes
-        or tensor.device != device
-        or tensor.ndim != len(shape)
-        or any(want not in (None, got) for want, got in zip(shape, tensor.shape, strict=True))
-    ):
+    found = tensor.shape
+    fits = found == shape or (
+        len(found) == len(shape)
+        and all(want in (None, got) for want, got in zip(shape, found, strict=True))
+    )
+    if not fits or tensor.dtype not in dtypes or tensor.device != device:
         sizes = ", ".join("any" if size is None else str(size) for size in shape)
         raise Refusal(
             f"{name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}",

@@ -1,7 +1,8 @@
 """The layer that callers hold: it checks a call, cuts it into chunks and hands it to a backend."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
+from functools import cached_property
 from typing import Literal, Self
 
 import torch
@@ -11,7 +12,7 @@ from dsv41_moe.kernels.moe.activation import Activation
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer, Stages
 from dsv41_moe.kernels.moe.checkpoint import Checkpoint
 from dsv41_moe.kernels.moe.layout import Projection
-from dsv41_moe.kernels.moe.workspace import Workspace
+from dsv41_moe.kernels.moe.workspace import Buffers, Workspace
 from dsv41_moe.kernels.plans import Plan, Precision, Schedule, all_plans, choose_plan, chunk_rows
 from dsv41_moe.kernels.refusal import Refusal
 
@@ -161,12 +162,12 @@ class Experts:
         workspace = workspace or self.workspace
         self._check(x, topk_ids, topk_weights, expert_map, out, workspace)
         if out is None:
-            out = x.new_empty(x.shape)
-        if not len(x):
+            out = torch.empty_like(x, memory_format=torch.contiguous_format)
+        if not x.shape[0]:
             return out
         batch = self._batch(x, topk_ids, topk_weights, expert_map, out, workspace)
         if isinstance(plan, Schedule):
-            for piece in plan.cut(len(x)):
+            for piece in plan.cut(batch.rows):
                 self._run(batch.chunk(piece.start, piece.rows), workspace, piece.plan)
         else:
             self._run(batch, workspace, plan)
@@ -191,12 +192,15 @@ class Experts:
         batch = batch._replace(counters=torch.zeros_like(self.counters, device=self.device))
         if self.backend == "reference":
             return reference.run(self.layer, batch)
-        from dsv41_moe.kernels.moe.hopper import launch, readback
+        from dsv41_moe.kernels.moe.hopper import readback
 
         with torch.cuda.device(self.device):
             buffers = workspace.reserve(self.geometry, len(x))
-            tile_count = launch.run(self.layer, batch, buffers, plan or self._plan(batch))
-            return readback.read_stages(self.geometry, batch, buffers, tile_count)
+            plan = plan or self._plan(batch)
+            if not plan.sorts:  # its stages leave nothing to read
+                plan = next(each for each in all_plans(self.geometry) if each.sorts)
+            self._launcher(batch, buffers, plan)
+            return readback.read_stages(self.geometry, batch, buffers)
 
     def warm(
         self,
@@ -219,6 +223,12 @@ class Experts:
         with torch.cuda.device(self.device):
             warmup.warm(self.layer, plans, rows, expert_map, workspace.fault, buffers)
 
+    @cached_property
+    def _launcher(self) -> Callable[[Batch, Buffers, Plan], None]:
+        from dsv41_moe.kernels.moe.hopper.launch import Launcher  # only a GPU needs Triton
+
+        return Launcher(self.layer)
+
     def _batch(
         self,
         x: torch.Tensor,
@@ -229,9 +239,9 @@ class Experts:
         workspace: Workspace,
     ) -> Batch:
         return Batch(
-            checks.dense(x.detach()),
+            checks.dense(x),
             topk_ids.contiguous(),
-            topk_weights.detach().contiguous(),
+            topk_weights.contiguous(),
             None if expert_map is None else expert_map.contiguous(),
             out if checks.is_dense(out) else x.new_empty(x.shape),
             workspace.fault,
@@ -240,23 +250,21 @@ class Experts:
         )
 
     def _plan(self, batch: Batch) -> Plan:
-        routed = None if batch.expert_map is None else len(batch.expert_map)
-        return choose_plan(self.geometry, len(batch.tokens), routed)
+        routed = batch.map_size
+        return choose_plan(self.geometry, batch.rows, routed)
 
     def _run(self, batch: Batch, workspace: Workspace, plan: Plan | None) -> None:
-        rows = len(batch.tokens)
+        rows = batch.rows
         if plan is not None:
             plan.admit(rows)
         if self.backend == "reference":
             reference.run(self.layer, batch)
             return
-        from dsv41_moe.kernels.moe.hopper import launch  # only a GPU needs Triton
-
-        with torch.cuda.device(self.device):
+        with torch.cuda.device(self.device.index):
             buffers = workspace.reserve(self.geometry, rows)
             for start in range(0, rows, buffers.rows):
                 chunk = batch.chunk(start, buffers.rows)
-                launch.run(self.layer, chunk, buffers, plan or self._plan(chunk))
+                self._launcher(chunk, buffers, plan or self._plan(chunk))
 
     def _check(
         self,
@@ -269,7 +277,7 @@ class Experts:
     ) -> None:
         device = self.device
         checks.require("x", x, (torch.bfloat16,), (None, self.geometry.hidden), device)
-        routes = (len(x), self.geometry.top_k)
+        routes = (x.shape[0], self.geometry.top_k)
         checks.require("topk_ids", topk_ids, checks.INDICES, routes, device)
         checks.require("topk_weights", topk_weights, checks.FLOATS, routes, device)
         if expert_map is not None:
@@ -284,7 +292,7 @@ class Experts:
             checks.require("out", out, (torch.bfloat16,), x.shape, device)
         scratch = workspace.scratch
         for name, tensor in (("x", x), ("out", out)):
-            if tensor is not None and 0 <= tensor.data_ptr() - scratch.data_ptr() < len(scratch):
+            if tensor is not None and 0 <= tensor.data_ptr() - scratch.data_ptr() < scratch.numel():
                 raise Refusal(
                     f"{name} lies in the workspace's scratch",
                     "memory that the call does not overwrite on its way",

@@ -25,7 +25,7 @@ class WordLayout:
 
     run: int
     """Adjacent columns that share an operand register."""
-    bits: tuple[tuple[int, int, int, int], ...]
+    bits: tuple[tuple[int, ...], ...]
     """For each of the eight weights, where its mantissa, two exponent bits and sign lie."""
 
     def shuffle(self, words: torch.Tensor, *, inverse: bool = False) -> torch.Tensor:
@@ -51,18 +51,13 @@ WORD_LAYOUTS: dict[Precision, WordLayout] = {
             for weight, sign in enumerate((7, 15, 23, 31, 3, 11, 19, 27))
         ),
     ),
-    # Each half of the word has one weight of each register. Three of them reach bf16's bits 6, 7,
-    # 8 and 15 by a shift of 0, 3 or 6; the fourth is pieced together from what is left.
+    # A register has two weights, sixteen bits apart. Three registers reach bf16's bits 6, 7, 8 and
+    # 15 by a rotation of 0, 3 or 6; the fourth is gathered from what is left.
     "bf16": WordLayout(
         run=2,
         bits=tuple(
-            (mantissa + half, low + half, high + half, sign + half)
-            for mantissa, low, high, sign in (
-                (6, 7, 8, 15),
-                (3, 4, 5, 12),
-                (0, 1, 2, 9),
-                (13, 10, 11, 14),
-            )
+            tuple((bit + half) % 32 for bit in bits)
+            for bits in ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
             for half in (0, 16)
         ),
     ),

@@ -45,7 +45,7 @@ class Projection:
     codes: torch.Tensor
     """uint8 [E, rows, C/2], in fragment order; rows are padded to a multiple of 64."""
     residuals: torch.Tensor
-    """uint8 [E, rows, C/32], in fragment order."""
+    """uint8 [E, rows, C/32], in fragment order. FP8's are nibbles, in half as many rows."""
     exponents: torch.Tensor
     """uint8 [E, rows]: the exponent field of each row's float32 factor."""
     bias: torch.Tensor | None = None
@@ -86,28 +86,36 @@ def pack(
 ) -> Projection:
     """Convert a checkpoint's projection, whose spans fit `precision`, in its own storage.
 
-    Only a projection that ends in half a panel is copied.
+    Only a projection that ends in half a panel is copied. FP8's residuals are a new tensor, of half
+    the scales' size.
     """
     window = WINDOWS[precision]
     codes, scales = _whole_panels(codes), _whole_panels(scales)
-    exponents = scales.new_empty(scales.shape[:2])
+    exponents, residuals = scales.new_empty(scales.shape[:2]), scales
+    if precision == "fp8":
+        residuals = torch.empty_like(scales[:, ::2], memory_format=torch.contiguous_format)
     for at in _slices(codes):
         plain = order_rows(codes[at])
         peaks, depths = _depths(plain, order_rows(scales[at]))
         exponents[at] = peaks - window.peak_exponent
-        scales[at] = fragments.order_scales(window.peak_residual - depths)
+        ordered = fragments.order_scales(window.peak_residual - depths)
+        if precision == "fp8":
+            upper, lower = ordered.view(len(ordered), -1, ordered.shape[2], 2).unbind(-1)
+            ordered = upper | lower << 4
+        residuals[at] = ordered
         codes[at] = fragments.order_codes(plain, precision)
     if bias is not None:
         bias = order_rows(_whole_panels(bias))
-    return Projection(codes, scales, exponents, bias)
+    return Projection(codes, residuals, exponents, bias)
 
 
 def unpack(projection: Projection, expert: int, precision: Precision) -> torch.Tensor:
     """One expert's weights as float32 [rows, C], with rows in the order they were packed in."""
     window = WINDOWS[precision]
-    depths = window.peak_residual - fragments.order_scales(
-        projection.residuals[expert], inverse=True
-    )
+    residuals = projection.residuals[expert]
+    if precision == "fp8":
+        residuals = torch.stack([residuals & 15, residuals >> 4], -1).view(-1, residuals.shape[1])
+    depths = window.peak_residual - fragments.order_scales(residuals, inverse=True)
     peaks = projection.exponents[expert] + window.peak_exponent
     codes = fragments.order_codes(projection.codes[expert], precision, inverse=True)
     return mxfp4.dequantize(codes, peaks.unsqueeze(-1) - depths)

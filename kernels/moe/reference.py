@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import torch
 
-from dsv41_moe.kernels.faults import BAD_EXPERT_ID, fault_word
 from dsv41_moe.kernels.moe import fragments, layout
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer, Stages
 from dsv41_moe.kernels.plans import Precision
@@ -33,7 +32,7 @@ def local_experts(batch: Batch, experts: int) -> torch.Tensor:
     def checked(ids: torch.Tensor, count: int) -> torch.Tensor:
         bad = (ids < -1) | (ids >= count)
         if bad.any() and not batch.fault:
-            batch.fault.fill_(fault_word(batch.tag, BAD_EXPERT_ID))
+            batch.fault.fill_(batch.bad_id_word)
         return ids.masked_fill(bad, -1)
 
     ids = batch.topk_ids
@@ -89,6 +88,7 @@ def _sum(batch: Batch, partials: torch.Tensor, routes: torch.Tensor) -> torch.Te
     return batch.out.copy_(total)
 
 
+@torch.no_grad()
 def run(layer: PackedLayer, batch: Batch) -> Stages:
     precision = layer.geometry.precision
     routes = local_experts(batch, layer.geometry.experts)

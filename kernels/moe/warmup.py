@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -20,7 +19,6 @@ from dsv41_moe.kernels.moe.hopper import launch
 from dsv41_moe.kernels.moe.keys import KeyGuard, LayerKey
 from dsv41_moe.kernels.moe.selftest import self_test
 from dsv41_moe.kernels.moe.stages.route import sort_ranges
-from dsv41_moe.kernels.moe.submit import OPTIONS
 from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Plan
 
@@ -55,17 +53,15 @@ def trials(
 ) -> Iterator[Trial]:
     """Calls that route nothing, and between them launch all that a call of up to `rows` can.
 
-    The GEMMs vary with the plan alone, and the other stages with the sort and the input types.
+    Routing varies with the sort and the type of ids, and the sum with both input types. The GEMMs
+    vary with the plan, and with the type of ids where it does not sort.
     """
     geometry, device = layer.geometry, layer.down.codes.device
-    first, *others = dict.fromkeys(replace(plan, capacity=None) for plan in plans)
-    sorts = sort_ranges(geometry.top_k, rows)
-    cases = [(plan, 0, 1, torch.int32, torch.float32) for plan in others]
-    cases += [(first, 0, 1, torch.int32, dtype) for dtype in checks.FLOATS]
-    for (sort, counts), dtype in product(enumerate(sorts), checks.INDICES):
-        # Triton would compile apart for a count of 1, and for a multiple of 16.
-        for count in {counts[0], counts[: 16 - (counts[0] - 1) % 16][-1]}:
-            cases.append((first, sort, count, dtype, torch.float32))
+    distinct = list(dict.fromkeys(replace(plan, capacity=None) for plan in plans))
+    cases = [(distinct[0], 0, 1, *types) for types in product(checks.INDICES, checks.FLOATS)]
+    for plan, dtype in product(distinct, checks.INDICES):
+        ranges = sort_ranges(geometry.top_k, rows if plan.sorts else 1)
+        cases += [(plan, sort, each[0], dtype, torch.float32) for sort, each in enumerate(ranges)]
 
     most = max(count for _, _, count, _, _ in cases)
     tokens = torch.zeros(most, geometry.hidden, dtype=torch.bfloat16, device=device)
@@ -93,10 +89,9 @@ def _baked(kernels: Iterable[Any]) -> dict[str, object]:
     return values
 
 
-def _request(
-    kernels: list[Any], kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any
-) -> None:
-    kernels.append(kernel.warmup(*args, grid=grid, **OPTIONS, **options))
+def _request(layer: PackedLayer, trial: Trial, buffers: Buffers) -> list[Any]:
+    steps = launch.steps(layer, buffers, trial.key.plan, trial.batch.rows)
+    return [step.compile(trial.batch) for step in steps]
 
 
 @contextmanager
@@ -113,11 +108,9 @@ def _no_collection() -> Iterator[None]:
 
 def compile_trials(layer: PackedLayer, calls: Iterable[Trial], buffers: Buffers) -> list[Trial]:
     """Compile the calls' kernels, and return the calls whose keys are new to the process."""
-    requested: list[tuple[Trial, list[Any]]] = [(trial, []) for trial in calls]
     threads = ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0))))
     with _no_collection(), threads, triton.AsyncCompileMode(threads):
-        for trial, kernels in requested:
-            launch.run(layer, trial.batch, buffers, trial.key.plan, partial(_request, kernels))
+        requested = [(trial, _request(layer, trial, buffers)) for trial in calls]
     return [trial for trial, kernels in requested if GUARD.admit(trial.key, _baked(kernels))]
 
 
@@ -132,7 +125,7 @@ def warm(
     """Compile, load and test the kernels that are new to the process."""
 
     def run(layer: PackedLayer, batch: Batch, plan: Plan) -> None:
-        launch.run(layer, batch, buffers, plan)
+        launch.Launcher(layer)(batch, buffers, plan)
 
     with wary_cache():
         new = compile_trials(layer, trials(layer, plans, rows, expert_map, fault), buffers)

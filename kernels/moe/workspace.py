@@ -9,7 +9,7 @@ from dsv41_moe.kernels.plans import Geometry, chunk_rows, scratch_bytes, scratch
 DEFAULT_LIMIT = 1 << 30
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Buffers:
     """Flat views of the scratch. A route is a token's slot: `token * top_k + slot`.
 
@@ -27,7 +27,9 @@ class Buffers:
     sorted_routes: torch.Tensor
     """Routes, grouped by expert. An index into this is a position."""
     tiles: torch.Tensor
-    """Runs of positions that one thread block multiplies."""
+    """Runs of positions that are multiplied together."""
+    ledger: torch.Tensor
+    """The count of tiles, and of the claims that each GEMM's programs have drawn."""
     tokens_fp8: torch.Tensor
     token_scales: torch.Tensor
     activated: torch.Tensor
@@ -67,14 +69,16 @@ class Workspace:
 
     def reserve(self, geometry: Geometry, rows: int) -> Buffers:
         """Buffers for at least `rows` tokens, or for as many as the limit allows."""
-        rows = min(rows, chunk_rows(geometry, self.limit))
-        if geometry not in self._views or self._views[geometry].rows < rows:
+        buffers = self._views.get(geometry)
+        if buffers is None or buffers.rows < rows:
+            rows = min(rows, chunk_rows(geometry, self.limit))
+        if buffers is None or buffers.rows < rows:
             self._grow(scratch_bytes(geometry, rows))
-            self._views[geometry] = self._carve(geometry)
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            buffers = self._views[geometry] = self._carve(geometry)
+        if self.scratch.is_cuda and torch.cuda.is_current_stream_capturing():
             # A graph replays addresses, so they must outlive the scratch's growth.
             self._captured[self.scratch.data_ptr()] = self.scratch
-        return self._views[geometry]
+        return buffers
 
     def _grow(self, size: int) -> None:
         if size <= len(self.scratch):

@@ -2,22 +2,33 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dsv41_moe.kernels.plans.geometry import Geometry, Precision
 from dsv41_moe.kernels.refusal import Refusal
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """How one GEMM is cut into thread blocks."""
+class Tiling(NamedTuple):
+    """How the programs of one GEMM are built."""
 
-    rows: int
-    """Weight rows of a block: a power of two, and at least 16 for each warp."""
+    consumers: int
+    """Warpgroups that multiply."""
+    share: int
+    """Panels of 64 weight rows that each takes."""
     depth: int
-    """Columns of one pipeline step: a power of two from 64."""
-    stages: int
-    """Steps that the ring in shared memory holds."""
-    warps: int = 4
+    """Columns of one step: a power of two from 64."""
+    piece: int
+    """Groups of 32 columns that are decoded at once: a power of two."""
+    resident: int = 1
+    """Programs on a multiprocessor."""
+    run: int = 1
+    """Jobs that a program draws at once."""
+    dealt: int = 0
+    """The percentage of jobs that is dealt out evenly before any is drawn."""
+    stages: int = 12
+    """The most steps in shared memory."""
+    registers: int = 0
+    """Of a consumer's thread, where it must have fewer than it could use."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +37,16 @@ class Plan:
 
     name: str
     tokens: int
-    """The most tokens of one expert in a tile: a power of two from 8 to 128."""
+    """The most tokens of one expert in a tile: 1, or a power of two from 8 to 128."""
     gate_up: Tiling
     down: Tiling
     capacity: int | None = None
     """The most rows that it was prepared for, if it is in a schedule."""
+
+    @property
+    def sorts(self) -> bool:
+        """Tiles of one token need no sort, and the GEMMs then route and quantise for themselves."""
+        return self.tokens > 1
 
     def admit(self, rows: int) -> None:
         if self.capacity is not None and rows > self.capacity:
@@ -42,26 +58,41 @@ class Plan:
 
 
 # Each plan serves up to a load: the mean number of tokens for an expert. Tiles are several times
-# wider than that, since routing is skewed. Light loads give few blocks, which are short and deep.
-_LOADS = (0.05, 0.25, 0.9, 3, 12, 80)
+# wider than that, since routing is skewed. Under t1 the first GEMM takes over half of the shared
+# memory, and the second over half of the registers: so each has one program on a multiprocessor,
+# and the second's is there early.
+_LOADS = (0.05, 0.05, 0.2, 0.6, 1.6, 12, 30)
 _PLANS: dict[Precision, tuple[Plan, ...]] = {
     "fp8": (
-        Plan("t8a", 8, Tiling(64, 512, 3), Tiling(64, 256, 3)),
-        Plan("t8b", 8, Tiling(64, 256, 3), Tiling(128, 128, 4)),
-        Plan("t8c", 8, Tiling(64, 256, 5), Tiling(128, 128, 3)),
-        Plan("t16", 16, Tiling(64, 256, 4), Tiling(256, 64, 4)),
-        Plan("t32", 32, Tiling(128, 128, 4), Tiling(256, 64, 4)),
-        Plan("t64", 64, Tiling(128, 256, 3), Tiling(128, 128, 3)),
-        Plan("t128", 128, Tiling(128, 128, 3), Tiling(128, 128, 3)),
+        Plan("t1", 1, Tiling(1, 1, 512, 8, stages=6), Tiling(2, 1, 256, 4, resident=2)),
+        Plan("t1b", 1, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 8, 64, 2, resident=3)),
+        Plan(
+            "t8a", 8, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 2, 256, 2, resident=3, dealt=100)
+        ),
+        Plan(
+            "t8b", 8, Tiling(1, 1, 512, 4, resident=3), Tiling(2, 2, 128, 2, resident=2, dealt=80)
+        ),
+        Plan(
+            "t16", 16, Tiling(1, 1, 256, 2, resident=4), Tiling(2, 2, 128, 2, resident=2, dealt=90)
+        ),
+        Plan("t32", 32, Tiling(2, 1, 256, 2, resident=2), Tiling(2, 2, 128, 2, resident=2, run=2)),
+        Plan(
+            "t64",
+            64,
+            Tiling(2, 1, 256, 2, resident=2),
+            Tiling(2, 1, 128, 2, resident=2, run=4, dealt=50),
+        ),
+        Plan("t128", 128, Tiling(3, 1, 256, 2), Tiling(2, 2, 128, 2, run=2, dealt=60)),
     ),
     "bf16": (
-        Plan("t8a", 8, Tiling(64, 256, 4), Tiling(64, 512, 3)),
-        Plan("t8b", 8, Tiling(64, 256, 4), Tiling(64, 256, 4)),
-        Plan("t8c", 8, Tiling(128, 128, 4), Tiling(128, 128, 4)),
-        Plan("t16", 16, Tiling(128, 128, 4), Tiling(128, 128, 4)),
-        Plan("t32", 32, Tiling(128, 128, 4), Tiling(128, 128, 4)),
-        Plan("t64", 64, Tiling(128, 64, 4), Tiling(128, 128, 3)),
-        Plan("t128", 128, Tiling(128, 64, 4), Tiling(128, 64, 4)),
+        Plan("t1", 1, Tiling(3, 1, 256, 4, stages=5), Tiling(1, 1, 256, 4, resident=2, stages=6)),
+        Plan("t1b", 1, Tiling(3, 1, 256, 2, resident=2), Tiling(1, 1, 256, 2, resident=4)),
+        Plan("t8a", 8, Tiling(1, 2, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
+        Plan("t8b", 8, Tiling(1, 3, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=4)),
+        Plan("t16", 16, Tiling(1, 2, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
+        Plan("t32", 32, Tiling(2, 1, 256, 2, resident=2), Tiling(2, 1, 256, 2, resident=2)),
+        Plan("t64", 64, Tiling(1, 3, 128, 2, resident=2), Tiling(1, 3, 128, 2, resident=2)),
+        Plan("t128", 128, Tiling(3, 1, 128, 4), Tiling(3, 1, 128, 4)),
     ),
 }
 PLAN_NAMES = tuple(plan.name for plan in _PLANS["fp8"])
@@ -80,4 +111,4 @@ def named_plan(geometry: Geometry, name: str) -> Plan:
 def choose_plan(geometry: Geometry, rows: int, routed_experts: int | None = None) -> Plan:
     """The built-in choice for `rows` tokens, whose routes go to `routed_experts` on all devices."""
     load = rows * geometry.top_k / (routed_experts or geometry.experts)
-    return all_plans(geometry)[bisect_left(_LOADS, load)]
+    return all_plans(geometry)[bisect_left(_LOADS, load) if rows > 1 else 0]

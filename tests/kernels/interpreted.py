@@ -6,12 +6,18 @@ import torch
 
 from dsv41_moe.kernels.moe import Workspace
 from dsv41_moe.kernels.moe.call import Batch
+from dsv41_moe.kernels.plans import Geometry
 
 
 def _stage(name):
     module = import_module(f"dsv41_moe.kernels.moe.stages.{name}")
     module.gdc_wait = module.gdc_launch_dependents = lambda: None  # launches do not overlap here
-    return getattr(module, name)
+    return module
+
+
+def _run(steps, batch):
+    for step in steps:
+        step.kernel[step.grid(batch.rows)](*step.values(batch))
 
 
 def _dirty_buffers(geometry, rows):
@@ -23,30 +29,36 @@ def _dirty_buffers(geometry, rows):
 
 def route(geometry, x, ids, expert_map, tile_tokens):
     buffers, fault = _dirty_buffers(geometry, len(x))
-    batch = Batch(x, ids, ids.float(), expert_map, x, fault, None, tag=3)
-    tile_count = _stage("route")(geometry, batch, buffers, tile_tokens)
+    stage = _stage("route")
+    steps = stage.route_steps(geometry, buffers, tile_tokens, stage.sort_for(ids.numel()))
+    _run(steps, Batch(x, ids, ids.float(), expert_map, x, fault, None))
+    tile_count, *drawn = buffers.ledger[:3].tolist()
     return {
         "tiles": buffers.tiles[:tile_count].tolist(),
+        "drawn": drawn,
         "sorted_routes": buffers.sorted_routes.tolist(),
-        "route_experts": buffers.route_experts[: ids.numel()].tolist(),
         "tokens": buffers.tokens_fp8.float().tolist(),
         "scales": buffers.token_scales.tolist(),
-        "fault": fault.item(),
     }
 
 
 def quantize(rows):
-    values = torch.zeros_like(rows, dtype=torch.float8_e4m3fn)
-    scales = torch.zeros(len(rows))
-    _stage("quantize")(rows, values, scales, len(rows) - 1, rows.shape[1])
-    return values.float(), scales
+    """All but the last."""
+    geometry = Geometry(1, 32, rows.shape[1], 1, "fp8")
+    buffers, fault = _dirty_buffers(geometry, len(rows))
+    buffers.activated[: rows.numel()] = rows.flatten()
+    buffers.activated_scales.zero_()
+    step = _stage("quantize").requantize_step(geometry, buffers)
+    _run([step], Batch(rows[:-1], None, None, None, None, fault, None))
+    values = buffers.activated_fp8[: rows.numel()].float().view_as(rows)
+    return values, buffers.activated_scales[: len(rows)].clone()
 
 
 def combine(geometry, partials, ids, weights):
     buffers, fault = _dirty_buffers(geometry, len(ids))
     buffers.partials[: partials.numel()] = partials.flatten()
-    buffers.route_experts[: ids.numel()] = ids.flatten()
     out = torch.full_like(partials[:, 0], torch.nan)
     counters = torch.tensor([10, 2**40])
-    _stage("combine")(Batch(out, ids, weights, None, out, fault, counters), buffers)
-    return out, counters.tolist()
+    step = _stage("combine").combine_step(geometry, buffers)
+    _run([step], Batch(out, ids, weights, None, out, fault, counters, tag=3))
+    return out, counters.tolist(), fault.item()

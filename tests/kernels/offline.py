@@ -15,7 +15,6 @@ from dsv41_moe.kernels.moe import Refusal, Workspace, checks, warmup
 from dsv41_moe.kernels.moe.cache import wary_cache
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
 from dsv41_moe.kernels.moe.hopper import launch
-from dsv41_moe.kernels.moe.submit import OPTIONS
 from dsv41_moe.kernels.plans import Geometry, all_plans
 from tests import oracle
 from tests.kernels.helpers import convert
@@ -38,13 +37,14 @@ def _resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     return {
         "name": kernel.name,
-        "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage))),
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", sass))),
+        "registers": int(re.search(r"REG:(\d+)", sass)[1]),
         "shared": kernel.metadata.shared,
+        "serialised": sass.count("gsb0, 0x0") >= sass.count("GMMA") > 0,
         "wgmma": set(re.findall(r"wgmma\.mma_async\S*\.f32\.(\w+)", kernel.asm["ptx"])),
     }
 
@@ -74,24 +74,21 @@ def compile_all(geometry, bias):
     compiled, layer, workspace, kernels = _start(), _layer(geometry, bias), Workspace("cpu"), {}
     _warm(layer, workspace, all_plans(geometry))
     compiled.clear()
-
-    def find(kernel, grid, *args, **options):
-        found = kernel.warmup(*args, grid=grid, **OPTIONS, **options)
-        if dtype == torch.float32:  # the weights that engines send
-            kernels[found.hash] = found
-
     x, ids, weights = oracle.inputs(ROWS + 1, geometry.hidden, 64, geometry.top_k)
     buffers, counters = workspace.reserve(geometry, ROWS), torch.zeros(2, dtype=torch.int64)
     for plan, id_dtype, dtype in product(all_plans(geometry), checks.INDICES, checks.FLOATS):
         batch = Batch(x, ids.to(id_dtype), weights.to(dtype), None, x, workspace.fault, counters)
         for rows in (1, 2, 5, 8, 16, 17, 43, 64, 97, 256, ROWS):
-            launch.run(layer, batch.chunk(1, rows), buffers, plan, find)
+            for step in launch.steps(layer, buffers, plan, rows):
+                kernel = step.compile(batch.chunk(1, rows))
+                if dtype == torch.float32:  # the weights that engines send
+                    kernels[kernel.hash] = kernel
     return [_resources(kernel) for kernel in kernels.values()], compiled
 
 
 def second_layers(geometry):
     """After one layer is warm, the new keys and compiles of each further one, or its refusal."""
-    compiled, workspace, plans = _start(), Workspace("cpu"), all_plans(geometry)[:1]
+    compiled, workspace, plans = _start(), Workspace("cpu"), all_plans(geometry)[1:2]
 
     def warm(layer):
         compiled.clear()
@@ -114,12 +111,10 @@ def through_a_cache(folder):
     layer, found, hits = _layer(Geometry(8, 64, 64, 2, "bf16")), [], []
     triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
 
-    def find(kernel, grid, *args, **options):
-        kernel.device_caches.clear()
-        found.append(kernel.warmup(*args, grid=grid, **OPTIONS, **options).asm["cubin"])
-
-    workspace, plans = Workspace("cpu"), all_plans(layer.geometry)[:1]
+    workspace, plans = Workspace("cpu"), all_plans(layer.geometry)[1:2]
     trial = next(warmup.trials(layer, plans, 1, None, workspace.fault))
     with wary_cache():
-        launch.run(layer, trial.batch, workspace.reserve(layer.geometry, 1), plans[0], find)
+        for step in launch.steps(layer, workspace.reserve(layer.geometry, 1), plans[0], 1):
+            step.kernel.device_caches.clear()
+            found.append(step.compile(trial.batch).asm["cubin"])
     return list(map(len, found)), hits.count(False)

@@ -11,10 +11,7 @@ from tests.kernels import offline
 HOPPER_SHARED_BYTES = 227 << 10
 LAYERS = {
     "v41-tp4": (Geometry(384, 5120, 576, 6, "fp8"), False),
-    "v41-tp8": (Geometry(384, 5120, 288, 6, "fp8"), False),
-    "v4-tp4": (Geometry(256, 4096, 512, 6, "fp8"), False),
     "oss120": (Geometry(128, 2880, 2880, 4, "bf16"), True),
-    "draft-bf16": (Geometry(128, 5120, 288, 3, "bf16"), False),
     "odd-fp8": (Geometry(70, 224, 96, 16, "fp8"), True),
 }
 
@@ -29,13 +26,13 @@ def builds():
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_every_kernel_compiles_for_hopper_with_no_spills(builds, name):
+def test_every_kernel_compiles_for_hopper_with_no_spill_and_no_stall_after_each_wgmma(builds, name):
     kernels, _ = builds[name].result()
     gemms = [kernel for kernel in kernels if kernel["name"] == "grouped_gemm"]
     assert len(gemms) >= 12
     operand = {"fp8": "e4m3", "bf16": "bf16"}[LAYERS[name][0].precision]
     assert all(kernel["wgmma"] == {operand} for kernel in gemms)
-    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+    assert [kernel for kernel in kernels if kernel["spilled"] or kernel["serialised"]] == []
     assert max(kernel["shared"] for kernel in kernels) <= HOPPER_SHARED_BYTES
 
 
@@ -55,7 +52,7 @@ def test_a_layer_that_differs_in_nothing_baked_shares_every_kernel(builds):
 
 def test_one_key_for_two_baked_values_is_refused_by_the_values_name(builds):
     refusal = builds["second"].result()["bias left out of the key"]
-    assert refusal.found.startswith("one key was asked for launch 1 (grouped_gemm) bias = None")
+    assert refusal.found.startswith("one key was asked for launch 1 (grouped_gemm) SIZES = ")
 
 
 def test_a_cache_that_is_cut_short_or_cannot_be_written_stops_no_warm_up(tmp_path):

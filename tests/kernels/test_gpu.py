@@ -12,7 +12,7 @@ from tests.kernels.helpers import convert, same_bits
 
 pytestmark = pytest.mark.gpu
 
-# Long enough for every ring to wrap, with a short first step and a partial last block.
+# Long enough for every ring to wrap, with a short last step and a partial last block.
 EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 24, 2272, 608, 4
 
 
@@ -102,14 +102,17 @@ def test_the_warm_ups_small_integers_are_exact_at_the_widest_layers(hidden, inte
 
 
 def test_a_kernel_that_is_wrong_in_one_tile_width_is_refused_at_warm_up(monkeypatch):
-    experts, stock = convert(oracle.checkpoint(3, 96, 160, device="cuda"), 2), launch.run
+    experts, stock = (
+        convert(oracle.checkpoint(3, 96, 160, device="cuda"), 2),
+        launch.Launcher.__call__,
+    )
 
-    def miscompiled(layer, batch, buffers, plan, *submit):
-        stock(layer, batch, buffers, plan, *submit)
+    def miscompiled(launcher, batch, buffers, plan):
+        stock(launcher, batch, buffers, plan)
         if plan.tokens == 128 and len(batch.tokens) == 32:
             batch.out[31, 95] += 1
 
-    monkeypatch.setattr(launch, "run", miscompiled)
+    monkeypatch.setattr(launch.Launcher, "__call__", miscompiled)
     with pytest.raises(Refusal, match="plan t128 gives a wrong sum of small integers for 32"):
         experts.warm(128, Workspace(), plans=all_plans(experts.geometry)[-2:])
 

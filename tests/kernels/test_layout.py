@@ -58,12 +58,16 @@ def test_interleaved_rows_pack_to_the_same_bytes():
 @pytest.mark.parametrize(
     ("hidden", "intermediate"), [(5120, 576), (5120, 288), (4096, 512), (2880, 2880)]
 )
-def test_conversion_is_in_place_and_adds_under_one_percent(hidden, intermediate):
+def test_conversion_is_in_place_and_adds_under_one_percent(hidden, intermediate, precision):
     tensors = oracle.checkpoint(1, hidden, intermediate)
-    packed = Experts.from_mxfp4(**tensors, top_k=1).tensors()
+    packed = Experts.from_mxfp4(**tensors, top_k=1, precision=precision).tensors()
     for name in ("w13", "w2"):
         assert packed[f"{name}_codes"].data_ptr() == tensors[name].data_ptr()
-        assert packed[f"{name}_residuals"].data_ptr() == tensors[f"{name}_scale"].data_ptr()
+        residuals, scales = packed[f"{name}_residuals"], tensors[f"{name}_scale"]
+        if precision == "bf16":
+            assert residuals.data_ptr() == scales.data_ptr()
+        else:
+            assert 2 * residuals.untyped_storage().nbytes() == scales.nbytes
     assert sum(t.nbytes for t in packed.values()) < 1.01 * sum(t.nbytes for t in tensors.values())
 
 

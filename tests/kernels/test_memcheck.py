@@ -15,11 +15,11 @@ from dsv41_moe.adapter.layer import Runtime
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.kernels.moe import Workspace
 from dsv41_moe.kernels.moe.call import Batch
-from dsv41_moe.kernels.plans import all_plans, scratch_bytes
+from dsv41_moe.kernels.plans import PLAN_NAMES, all_plans, scratch_bytes
 from tests import oracle
 from tests.kernels.helpers import convert
 
-KERNELS = "grouped_gemm|_route_token|_place_routes|_clear_counts|_quantize|_combine"
+KERNELS = "grouped_gemm|_route_token|_place_routes|_clear_counts|_requantize|_combine"
 EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 7, 608, 288, 3
 
 
@@ -31,7 +31,7 @@ def calls(precision, too_short):
     experts, runtime = convert(tensors, TOP_K, precision=precision), Runtime(Settings())
     maps = None, torch.tensor([6, -1, 0, 99, 3, -7, 1], device="cuda")
     plans, rows_made = all_plans(experts.geometry), 0
-    for plan, rows, expert_map in product(plans[: 1 if too_short else None], (1, 43, 333), maps):
+    for plan, rows, expert_map in product(plans[: 1 if too_short else None], (1, 43, 343), maps):
         workspace = Workspace(limit=scratch_bytes(experts.geometry, rows))
         shared = workspace.reserve(experts.geometry, rows)
         buffers = replace(
@@ -42,17 +42,10 @@ def calls(precision, too_short):
         ids[1::5, 0], ids[2::7, 1], ids[3::11, 2], ids[4::13, 0] = -1, EXPERTS, 2**31 - 1, -(2**31)
         out = torch.empty_like(x.flatten()[: x.numel() - 8 * too_short])
         batch = Batch(x, ids, weights, expert_map, out, workspace.fault, experts.counters)
-        launch.run(experts.layer, batch._replace(out=_Shaped(out, x.shape)), buffers, plan)
+        launch.Launcher(experts.layer)(batch, buffers, plan)
         torch.cuda.synchronize()
         rows_made += experts.counters[1].item()
     print(f"{rows_made} rows, fault {runtime.ledger.fault()}")
-
-
-class _Shaped:
-    """Memory that claims a shape, whether or not it is large enough."""
-
-    def __init__(self, memory, shape):
-        self.data_ptr, self.dtype, self.shape = memory.data_ptr, memory.dtype, shape
 
 
 def memcheck(precision, too_short=False):
@@ -79,7 +72,7 @@ def test_no_kernel_touches_memory_out_of_bounds(precision):
     result = memcheck(precision)
     print(result.stdout)
     assert result.returncode == 0, result.stdout
-    assert f"{7 * 2 * (1 + 43 + 333)} rows, fault 1" in result.stdout
+    assert f"{len(PLAN_NAMES) * 2 * (1 + 43 + 343)} rows, fault 1" in result.stdout
     assert "ERROR SUMMARY: 0 errors" in result.stdout
 
 

@@ -26,7 +26,7 @@ def test_every_tile_width_gets_a_call_with_something_to_sum(most_rows, widths):
         seen.setdefault(plan.name, set()).add(len(batch.tokens))
 
     run(launch, most_rows)
-    assert (seen["t8c"], seen["t16"], seen["t128"]) == ({8}, {16}, widths)
+    assert (seen["t8b"], seen["t16"], seen["t128"]) == ({8}, {16}, widths)
 
 
 def test_one_wrong_value_in_one_width_is_refused():

@@ -24,7 +24,7 @@ def interpret():
 
 def assert_tiles_cover_routes(tables, wanted_experts, tile_tokens):
     tiled, sizes = {}, {}
-    for entry in filter(None, tables["tiles"]):
+    for entry in tables["tiles"]:
         size, expert, first = entry & 0xFFFF, entry >> 16 & 0xFFFF, entry >> 32
         sizes.setdefault(expert, []).append(size)
         for route in tables["sorted_routes"][first : first + size]:
@@ -34,12 +34,13 @@ def assert_tiles_cover_routes(tables, wanted_experts, tile_tokens):
     assert all(
         set(runs[:-1]) <= {tile_tokens} and runs[-1] <= tile_tokens for runs in sizes.values()
     )
-    assert tables["route_experts"] == wanted_experts
+    assert all(map(all, sizes.values())), "an empty tile would end a program"
+    assert tables["drawn"] == [0, 0]
 
 
 @settings(max_examples=20)
 @given(
-    rows=st.sampled_from([1, 3, 11, 32, 45]),
+    rows=st.sampled_from([1, 3, 11, 32, 80]),
     top_k=st.sampled_from([1, 6, 8, 13]),
     experts=st.sampled_from([1, 5, 100]),
     tile_tokens=st.sampled_from([8, 32]),
@@ -63,17 +64,15 @@ def test_every_route_is_in_one_tile_of_its_expert(
         tile_tokens,
     )
     assert_tiles_cover_routes(tables, wanted.flatten().tolist(), tile_tokens)
-    assert not tables["fault"]
 
 
-@pytest.mark.parametrize("rows", [2, 70])
+@pytest.mark.parametrize("rows", [2, 257])
 def test_routing_drops_bad_ids_and_quantises_tokens(interpret, rows):
     x = (torch.arange(rows * 96).view(rows, 96) % 15 - 7).bfloat16()
     ids = torch.zeros(rows, 4, dtype=torch.int32)
     ids[1] = torch.tensor([3, -2, 2, 10**9])
     tables = interpret(interpreted.route, Geometry(3, 96, 32, 4, "fp8"), x, ids, None, 8)
     assert_tiles_cover_routes(tables, [0] * 4 + [-1, -1, 2, -1] + [0] * 4 * (rows - 2), 8)
-    assert tables["fault"] == 3 * 256 + 1
     assert tables["scales"][:rows] == [2**-6] * rows
     assert tables["tokens"][: x.numel()] == (64 * x).flatten().tolist()
 
@@ -90,14 +89,16 @@ def test_a_rows_scale_is_the_smallest_power_of_two_that_fits(interpret):
     assert scales[-1] == 0, "a row past the count was written"
 
 
-def test_the_sum_weights_served_routes_and_skips_the_rest_and_counts(interpret):
+@pytest.mark.parametrize(("absent", "word"), [(-1, 0), (-2, 3 * 256 + 1), (9, 3 * 256 + 1)])
+def test_the_sum_weights_served_routes_skips_the_rest_and_reports(interpret, absent, word):
     _, ids, weights = oracle.inputs(5, 32, 9, 3)
     partials = torch.randn(5, 3, 1056, generator=torch.Generator().manual_seed(0)).bfloat16()
     ids[0], ids[2, 1] = -1, -1
     wanted = (partials.double() * torch.where(ids < 0, 0, weights)[:, :, None]).sum(1)
     partials[ids < 0], weights[ids < 0] = torch.nan, torch.nan
     geometry = Geometry(9, 1056, 32, 3, "bf16")
-    got, counters = interpret(interpreted.combine, geometry, partials, ids, weights)
-    assert counters == [11, 2**40 + 5]
+    ids[2, 1] = absent
+    got, *reports = interpret(interpreted.combine, geometry, partials, ids, weights)
+    assert reports == [[11, 2**40 + 5], word]
     # The interpreter truncates to bf16 where a GPU rounds.
     torch.testing.assert_close(got.double(), wanted, rtol=2**-7, atol=1e-6)

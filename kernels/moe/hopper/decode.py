@@ -8,104 +8,111 @@ from triton.experimental.gluon import language as gl
 
 GROUP_WORDS = gl.constexpr(256)
 """int32 words of codes in one group of one panel."""
-GROUP_RESIDUALS = gl.constexpr(64)
-"""Residual bytes in one group of one panel: each four threads share two."""
-
-# Both programs make eight weights at a time, so they are handed eight copies of the word and then
-# eight of its residual.
+GROUP_RESIDUALS = gl.constexpr(32)
+"""Pairs of residuals in one group of one panel: each four threads share one."""
 
 # Magnitudes are the low three bits of each nibble, and index a table of eight E4M3 bytes, which is
 # 0, 0.5, 1, 1.5 and 2, 3, 4, 6 times 2**-5 with the residual added to each exponent but zero's.
 # The signs of weights 0 to 3 are bit 7 of each byte, and those of weights 4 to 7 are bit 3.
-_TO_E4M3 = gl.constexpr("""{
-    .reg .b32 small, large, index, looked_up, signs;
-    mad.lo.u32 small, $10, 0x08080800, 0x14100800;
-    mad.lo.u32 large, $10, 0x08080808, 0x24201c18;
-    and.b32 index, $2, 0x77777777;
-    mul.hi.u32 signs, index, 0x10000;
+# dp2a shifts by 16, off the pipe that the rest crowds. mul.hi would stall the tensor cores.
+_E4M3_WORD = """
+    mad.lo.u32 small, {row}, 0x08080800, 0x14100800;
+    mad.lo.u32 large, {row}, 0x08080808, 0x24201c18;
+    and.b32 index, {word}, 0x77777777;
     prmt.b32 looked_up, small, large, index;
-    prmt.b32 index, small, large, signs;
-    shl.b32 signs, $2, 4;
-    lop3.b32 $0, $2, 0x80808080, looked_up, 0xea;
-    lop3.b32 $1, signs, 0x80808080, index, 0xea;
-}""")
+    lop3.b32 {0}, {word}, 0x80808080, looked_up, 0xea;
+    dp2a.lo.u32.u32 index, index, 0x100, 0;
+    prmt.b32 looked_up, small, large, index;
+    shl.b32 signs, {word}, 4;
+    lop3.b32 {1}, signs, 0x80808080, looked_up, 0xea;
+"""
+_E4M3_PAIR = """
+    .reg .b32 upper, lower, small, large, index, looked_up, signs;
+    and.b32 upper, {pair}, 15;
+    shr.u32 lower, {pair}, 4;
+"""
 
 # An E2M1 code in bits 15, 8, 7 and 6 of a bf16 is its value times 2**-126, denormal included. The
-# residual is the exponent field of the factor that scales it. Registers 0 to 2 are a shift and a
-# mask away. Register 3 has its sign in bit 14, its exponent in 11 and 10, and its mantissa in 13.
-_TO_BF16 = gl.constexpr("""{
-    .reg .b32 factor, pair, part;
-    mul.lo.u32 factor, $12, 0x00800080;
-    and.b32 pair, $4, 0x81c081c0;
-    mul.bf16x2 $0, pair, factor;
-    shl.b32 pair, $4, 3;
-    and.b32 pair, pair, 0x81c081c0;
-    mul.bf16x2 $1, pair, factor;
-    shl.b32 pair, $4, 6;
-    and.b32 pair, pair, 0x81c081c0;
-    mul.bf16x2 $2, pair, factor;
-    shl.b32 pair, $4, 1;
-    and.b32 pair, pair, 0x80008000;
-    shr.b32 part, $4, 3;
-    lop3.b32 pair, part, 0x01800180, pair, 0xea;
-    shr.b32 part, $4, 7;
-    lop3.b32 pair, part, 0x00400040, pair, 0xea;
-    mul.bf16x2 $3, pair, factor;
-}""")
-_E4M3_OPERANDS = gl.constexpr("=&r," * 2 + ",".join("r" * 16))
-_BF16_OPERANDS = gl.constexpr("=&r," * 4 + ",".join("r" * 16))
+# residual is the exponent field of the factor that scales it. Registers 0 to 2 are a rotation and a
+# mask away. Register 3 has the bits that are left, and one multiplication moves each to its place.
+_BF16_WORD = """
+    mov.b32 factor, {{{row}, {row}}};
+    and.b32 codes, {word}, 0x81c081c0;
+    mul.bf16x2 {0}, codes, factor;
+    shf.r.wrap.b32 codes, {word}, {word}, 3;
+    and.b32 codes, codes, 0x81c081c0;
+    mul.bf16x2 {1}, codes, factor;
+    shf.r.wrap.b32 codes, {word}, {word}, 6;
+    and.b32 codes, codes, 0x81c081c0;
+    mul.bf16x2 {2}, codes, factor;
+    and.b32 codes, {word}, 0x001b001b;
+    mul.lo.u32 codes, codes, 0x1084;
+    and.b32 codes, codes, 0x81c081c0;
+    mul.bf16x2 {3}, codes, factor;
+"""
+_BF16_PAIR = """
+    .reg .b16 upper, lower;
+    .reg .b32 factor, codes;
+    prmt.b32 factor, {pair}, 0, 0x4140;
+    shl.b32 factor, factor, 7;
+    mov.b32 {{upper, lower}}, factor;
+"""
 
 
-@gluon.constexpr_function
-def _residual_layout(panels: int, groups: int, warpgroups: int) -> gl.DistributedLinearLayout:
-    """Two adjacent bytes for each four lanes, and panels dealt out to warpgroups in turn."""
-    by_panel = [[1 << bit, 0] for bit in range(panels.bit_length() - 1)]
-    dealt = warpgroups.bit_length() - 1
-    by_group = [[0, 64 << bit] for bit in range(groups.bit_length() - 1)]
-    return gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], *by_group, *by_panel[dealt:]],
-        lane_bases=[[0, 0], [0, 0], [0, 2], [0, 4], [0, 8]],
-        warp_bases=[[0, 16], [0, 32], *by_panel[:dealt]],
-        block_bases=[],
-        shape=[panels, 64 * groups],
+def _program(pair: str, word: str, registers: int) -> tuple[gl.constexpr, gl.constexpr]:
+    """PTX that makes `registers` of each of a thread's two words, and its constraints.
+
+    It makes sixteen weights, so it is handed eight copies of each word and sixteen of the pair.
+    """
+    first = 2 * registers
+    text = pair.format(pair=f"${first + 16}")
+    for half, row in enumerate(("upper", "lower")):
+        results = (f"${half * registers + index}" for index in range(registers))
+        text += word.format(*results, word=f"${first + 8 * half}", row=row)
+    return gl.constexpr(f"{{{text}}}"), gl.constexpr(",".join(["=&r"] * first + ["r"] * 32))
+
+
+_TO_E4M3, _E4M3_OPERANDS = _program(_E4M3_PAIR, _E4M3_WORD, 2)
+_TO_BF16, _BF16_OPERANDS = _program(_BF16_PAIR, _BF16_WORD, 4)
+
+# Axes: group, warp and row; quarter; upper or lower row; weight.
+_WEIGHTS = gl.constexpr(gl.BlockedLayout([1, 1, 2, 8], [8, 4, 1, 1], [4, 1, 1, 1], [3, 2, 1, 0]))
+
+
+@gluon.jit
+def fetch(
+    codes: gl.shared_memory_descriptor,
+    residuals: gl.shared_memory_descriptor,
+    FIRST: gl.constexpr,
+    GROUPS: gl.constexpr,
+) -> gl.tuple:
+    """Each thread's own words and pair of residuals, of some groups of a panel."""
+    WORDS: gl.constexpr = gl.SliceLayout(3, _WEIGHTS)
+    words = codes.slice(FIRST * GROUP_WORDS, GROUPS * GROUP_WORDS)
+    words = words.load(gl.BlockedLayout([2], [32], [4], [0])).reshape([32 * GROUPS, 4, 2])
+    pairs = residuals.slice(FIRST * GROUP_RESIDUALS, GROUPS * GROUP_RESIDUALS)
+    return (
+        gl.convert_layout(words, WORDS, assert_trivial=True),
+        pairs.load(gl.SliceLayout(1, gl.SliceLayout(2, WORDS))),
     )
 
 
 @gluon.jit
-def decode(
-    codes: gl.shared_memory_descriptor,
-    residuals: gl.shared_memory_descriptor,
-    OPERAND: gl.constexpr,
-) -> gl.tensor:
-    """[panels, 256 * groups] words and their residuals as a [64 * panels, 32 * groups] operand."""
-    PANELS: gl.constexpr = codes.shape[0]
-    GROUPS: gl.constexpr = codes.shape[1] // GROUP_WORDS
+def decode(fetched: gl.tuple, OPERAND: gl.constexpr) -> gl.tensor:
+    """What `fetch` gave, as a [64, 32 * groups] operand."""
+    words, pairs = fetched
+    GROUPS: gl.constexpr = words.shape[0] // 32
     RUN: gl.constexpr = OPERAND.k_width
-    WARPGROUPS: gl.constexpr = gl.num_warps() // 4
-    STORED: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [WARPGROUPS, 4], [1, 0])
-    # Axes: panel; group, warp and row; quarter; upper or lower row; weight.
-    WEIGHTS: gl.constexpr = gl.BlockedLayout(
-        [1, 1, 1, 2, 8], [1, 8, 4, 1, 1], [WARPGROUPS, 4, 1, 1, 1], [4, 3, 2, 1, 0]
-    )
-    WORDS: gl.constexpr = gl.SliceLayout(4, WEIGHTS)
-
-    words = codes.load(STORED).reshape([PANELS, 32 * GROUPS, 4, 2])
-    words = gl.convert_layout(words, WORDS, assert_trivial=True)
-    residual = residuals.load(_residual_layout(PANELS, GROUPS, WARPGROUPS)).to(gl.int32)
-    residual = residual.reshape([PANELS, 32 * GROUPS, 2])
-    residual = gl.convert_layout(residual, gl.SliceLayout(2, WORDS), assert_trivial=True)
-    residual = gl.expand_dims(residual, 2)
-
-    spread = gl.zeros([PANELS, 32 * GROUPS, 4, 2, 8], gl.int32, WEIGHTS)
-    inputs = (gl.expand_dims(words, 4) + spread, gl.expand_dims(residual, 4) + spread)
+    spread = gl.zeros([32 * GROUPS, 4, 2, 8], gl.int32, _WEIGHTS)
+    inputs = (words[:, :, :, None] + spread, pairs.to(gl.int32)[:, None, None, None] + spread)
     if RUN == 4:
         weights = gl.inline_asm_elementwise(
-            _TO_E4M3, _E4M3_OPERANDS, inputs, gl.float8e4nv, True, 8
+            _TO_E4M3, _E4M3_OPERANDS, inputs, gl.float8e4nv, True, 16
         )
     else:
-        weights = gl.inline_asm_elementwise(_TO_BF16, _BF16_OPERANDS, inputs, gl.bfloat16, True, 8)
+        weights = gl.inline_asm_elementwise(_TO_BF16, _BF16_OPERANDS, inputs, gl.bfloat16, True, 16)
 
-    # To rows of (panel, warp, half, row) and columns of (group, register, quarter, weight).
-    weights = weights.reshape([PANELS, GROUPS, 4, 8, 4, 2, 8 // RUN, RUN])
-    weights = weights.permute([0, 2, 5, 3, 1, 6, 4, 7]).reshape([64 * PANELS, 32 * GROUPS])
+    # To rows of (warp, half, row) and columns of (group, register, quarter, weight).
+    weights = weights.reshape([GROUPS, 4, 8, 4, 2, 8 // RUN, RUN])
+    weights = weights.permute([1, 4, 2, 0, 5, 3, 6]).reshape([64, 32 * GROUPS])
     return gl.convert_layout(weights, OPERAND, assert_trivial=True)

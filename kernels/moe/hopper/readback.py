@@ -7,11 +7,11 @@ from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Geometry
 
 
-def _placement(buffers: Buffers, tile_count: int, routes: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _placement(buffers: Buffers, routes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Each route's expert and position, by the tables that the GEMMs go by."""
     experts = buffers.tiles.new_full((routes,), -1)
     positions = torch.zeros_like(experts)
-    for size, expert, first in _tiles(buffers.tiles[:tile_count]):
+    for size, expert, first in _tiles(buffers.tiles[: int(buffers.ledger[0])]):
         members = buffers.sorted_routes[first : first + size]
         experts[members] = expert
         positions[members] = torch.arange(first, first + size, device=positions.device)
@@ -19,13 +19,13 @@ def _placement(buffers: Buffers, tile_count: int, routes: int) -> tuple[torch.Te
 
 
 def _tiles(table: torch.Tensor) -> list[list[int]]:
-    """As `route.read_tile` unpacks them."""
+    """As `tiles.read_tile` unpacks them."""
     return torch.stack([table & 0xFFFF, table >> 16 & 0xFFFF, table >> 32], 1).tolist()
 
 
-def read_stages(geometry: Geometry, batch: Batch, buffers: Buffers, tile_count: int) -> Stages:
+def read_stages(geometry: Geometry, batch: Batch, buffers: Buffers) -> Stages:
     rows, routes = len(batch.tokens), batch.topk_ids.numel()
-    experts, positions = _placement(buffers, tile_count, routes)
+    experts, positions = _placement(buffers, routes)
 
     def matrix(flat: torch.Tensor, height: int, width: int) -> torch.Tensor:
         return flat[: height * width].view(height, width).double()

@@ -1,45 +1,135 @@
 """The compile-time sizes of one GEMM."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from dsv41_moe.kernels.moe.step import ceil_div
+from dsv41_moe.kernels.plans import GROUP, PANEL, Geometry, Tiling
+
+_JOBS = 4
+_NARROWEST_WGMMA = 8
+_REGISTER_FILE = 512
+"""Of a multiprocessor, for each thread of a warpgroup."""
+_SHARED_BYTES = 228 << 10
+_SHARED_BYTES_SPARE = 2 << 10
+"""Of a program: the driver's kilobyte, the barriers and alignment."""
+_BOOKKEEPING_REGISTERS = 24
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Fields only: Triton's cache notices a change to `describe`, and none to a method here."""
+    """A job is a block of weight rows by a tile of tokens. A step is some columns of a job."""
 
     gated: bool
+    biased: bool
+    sorted: bool
+    experts: int
     top_k: int
     inputs: int
     outputs: int
+    bits: int
+    """Of an activation."""
+    tokens: int
+    """The most in a tile."""
     all_panels: int
     """Panels of 64 weight rows in an expert."""
     all_groups: int
     """Groups of 32 columns in a weight row."""
+    consumers: int
+    share: int
+    """Panels of a consumer."""
     panels: int
-    """Panels of a thread block."""
+    """Panels of a block."""
+    blocks: int
+    """Blocks of an expert."""
+    dealt: int
+    run: int
     groups: int
-    """Groups of a pipeline step."""
-    head: int
-    """Groups of the first step, which is short if the rest would not divide."""
+    """Groups of a step."""
+    steps: int
+    """Steps of a job, of which the last may be short."""
+    piece: int
+    """Groups that are decoded at once."""
     stages: int
+    """Steps that shared memory holds."""
+    jobs: int
+    """Jobs that shared memory holds the notes of."""
+    registers: int
+    """Of a consumer's thread."""
+    operand_registers: int
+    """Those left for sums and decoded weights."""
+    loader_registers: int
 
 
 @gluon.constexpr_function
+def constants(items: Iterable[tuple[str, int]]) -> Shape:
+    """In a kernel, a shape from its items: Triton's hooks take no argument that is not JSON.
+
+    Its sizes are marked as constants, or Triton would make tensors of them.
+    """
+    return Shape(**{name: gl.constexpr(size) for name, size in items})
+
+
 def describe(
-    gated: bool, top_k: int, inputs: int, outputs: int, rows: int, depth: int, stages: int
+    geometry: Geometry, tiling: Tiling, tokens: int, *, gated: bool, biased: bool
 ) -> Shape:
-    all_groups, groups = inputs // 32, depth // 32
+    widths = geometry.hidden, geometry.intermediate
+    inputs, outputs = widths if gated else reversed(widths)
+    sort, tokens = tokens > 1, max(tokens, _NARROWEST_WGMMA)
+    bits = 8 if geometry.precision == "fp8" else 16
+    all_panels = ceil_div(2 * outputs if gated else outputs, PANEL)
+    panels, steps = tiling.consumers * tiling.share, ceil_div(inputs, tiling.depth)
+
+    stage = tiling.depth * (panels * PANEL + tokens * bits // 4) // 2
+    stage += tiling.depth * panels * bits // 8
+    notes = _JOBS * (5 * panels * PANEL + 8 * tokens)
+    results = tiling.consumers * tokens * (PANEL if gated else 2 * PANEL)
+    row = 2 * steps * tiling.depth if bits == 8 and not sort else 0
+    room = _SHARED_BYTES // tiling.resident - _SHARED_BYTES_SPARE - notes - results - row
+    stages = max(2, min(room // stage, tiling.stages))  # at worst, fewer programs are resident
+    if stages >= steps and tokens >= 32:
+        stages -= stages % steps
+
+    loader = 72 if tokens == 128 else 56 if row or tokens == 64 else 40
+    warpgroups = tiling.consumers + 1
+    allowed = _REGISTER_FILE // tiling.resident // warpgroups // 8 * 8 * warpgroups
+    wanted = tiling.registers or ceil_div(tiling.share * tokens, 16) * 8 + 48 + max(
+        32, tiling.piece * bits
+    )
+    registers = min((allowed - loader) // tiling.consumers // 8 * 8, wanted)
     return Shape(
         gated=gated,
-        top_k=top_k,
+        biased=biased,
+        sorted=sort,
+        experts=geometry.experts,
+        top_k=geometry.top_k,
         inputs=inputs,
         outputs=outputs,
-        all_panels=((2 * outputs if gated else outputs) + 63) // 64,
-        all_groups=all_groups,
-        panels=rows // 64,
-        groups=groups,
-        head=(all_groups - 1) % groups + 1,
+        bits=bits,
+        tokens=tokens,
+        all_panels=all_panels,
+        all_groups=inputs // GROUP,
+        consumers=tiling.consumers,
+        share=tiling.share,
+        panels=panels,
+        blocks=ceil_div(all_panels, panels),
+        dealt=tiling.dealt,
+        run=tiling.run,
+        groups=tiling.depth // GROUP,
+        steps=steps,
+        piece=tiling.piece,
         stages=stages,
+        jobs=_JOBS,
+        registers=registers,
+        operand_registers=registers - _BOOKKEEPING_REGISTERS,
+        loader_registers=loader,
     )
+
+
+def mean_registers(shape: Shape) -> int:
+    """What a program starts with for each thread, before the loaders give theirs up."""
+    total = shape.consumers * shape.registers + shape.loader_registers
+    return ceil_div(total, 8 * (shape.consumers + 1)) * 8

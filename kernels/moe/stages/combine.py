@@ -1,24 +1,33 @@
-"""The weighted sum of each token's experts, in slot order, and the count of calls and rows."""
+"""The weighted sum of each token's experts, in slot order, the counters and the fault word."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from dsv41_moe.kernels.moe.call import Batch
-from dsv41_moe.kernels.moe.submit import Submit, launch_now
+from dsv41_moe.kernels.moe.stages.ids import ID_ARGUMENTS, local_experts
+from dsv41_moe.kernels.moe.step import Step, ceil_div
 from dsv41_moe.kernels.moe.workspace import Buffers
+from dsv41_moe.kernels.plans import Geometry
 
 _COLUMNS = 1024
 
 
-@triton.jit(do_not_specialize=["calls"], do_not_specialize_on_alignment=["weights"])
+@triton.jit(
+    do_not_specialize=["map_size", "calls", "bad_id_word"],
+    do_not_specialize_on_alignment=["topk_ids", "expert_map", "weights"],
+)
 def _combine(
-    partials: tl.tensor,
-    route_experts: tl.tensor,
+    topk_ids: tl.tensor,
+    expert_map: tl.tensor,
+    map_size: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
     counters: tl.tensor,
     calls: tl.tensor,
+    fault: tl.tensor,
+    bad_id_word: tl.tensor,
+    partials: tl.tensor,
+    EXPERTS: tl.constexpr,
     HIDDEN: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -35,9 +44,15 @@ def _combine(
     first = token * TOP_K
     served: tl.tuple = ()
     factors: tl.tuple = ()
+    faulty = False
     for slot in tl.static_range(TOP_K):
-        served += (tl.load(route_experts + first + slot, cache_modifier=".cg") >= 0,)
+        expert, bad = local_experts((topk_ids, expert_map, map_size), first + slot, True, EXPERTS)
+        served += (expert >= 0,)
+        faulty |= bad
         factors += (tl.load(weights + first + slot).to(tl.float32),)
+    # The word may be across the bus, so only a fault touches it.
+    if tl.load(fault, faulty, 1, volatile=True) == 0:
+        tl.store(fault, bad_id_word)
     gdc_wait()
     total = tl.zeros([COLUMNS], tl.float32)
     for slot in tl.static_range(TOP_K):
@@ -46,19 +61,12 @@ def _combine(
     tl.store(out + token * HIDDEN + columns, total.to(tl.bfloat16), inside)
 
 
-def combine(batch: Batch, buffers: Buffers, submit: Submit = launch_now) -> None:
-    """Sum `buffers.partials` into `batch.out`. A route with no expert here adds nothing."""
-    rows, hidden = batch.out.shape
-    submit(
-        _combine,
-        (rows * triton.cdiv(hidden, _COLUMNS),),
-        buffers.partials,
-        buffers.route_experts,
-        batch.topk_weights,
-        batch.out,
-        batch.counters,
-        batch.calls,
-        hidden,
-        batch.topk_ids.shape[1],
-        _COLUMNS,
-    )
+def combine_step(geometry: Geometry, buffers: Buffers) -> Step:
+    """Sum `buffers.partials` into a batch's `out`. A route with no expert here adds nothing."""
+    programs = ceil_div(geometry.hidden, _COLUMNS)
+    reports = "counters", "calls", "fault", "bad_id_word"
+    sizes = geometry.experts, geometry.hidden, geometry.top_k, _COLUMNS
+    arguments = *ID_ARGUMENTS, "topk_weights", "out", *reports, buffers.partials, *sizes
+    # Left to itself, ptxas saves registers by waiting for one partial sum after another.
+    options = {"maxnreg": 32 + 6 * geometry.top_k}
+    return Step(_combine, lambda rows: (rows * programs, 1), arguments, options)

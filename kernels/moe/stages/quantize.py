@@ -1,13 +1,29 @@
 """Activations to E4M3, under one power-of-two scale a row."""
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from dsv41_moe.kernels.moe.submit import Submit, launch_now
+from dsv41_moe.kernels.moe.step import Step, ceil_div
+from dsv41_moe.kernels.moe.workspace import Buffers
+from dsv41_moe.kernels.plans import Geometry
 
 _BLOCK_VALUES = 4096
+
+
+@triton.jit
+def magnitudes(values: tl.tensor) -> tl.tensor:
+    """As integers they keep their order, with NaN above infinity."""
+    return values.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def row_scale(peaks: tl.tensor) -> tl.tuple:
+    """The scale of rows with these largest `magnitudes`, and its inverse."""
+    # E4M3 ends at 1.75 * 2**8: a mantissa above 1.75 carries into the exponent.
+    exponents = tl.maximum((tl.minimum(peaks, 0x7F800000) + 0x1FFFFF >> 23) - 8, 1)
+    scales = tl.where(peaks < 0x7F800000, exponents << 23, 0x7FC00000)
+    return scales.to(tl.float32, bitcast=True), (254 - exponents << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -24,53 +40,38 @@ def quantize_block(
     columns = tl.arange(0, SPAN)[None, :]
     offsets = rows[:, None] * WIDTH + columns
     mask = live[:, None] & (columns < WIDTH)
-    block = tl.load(source + offsets, mask, 0.0).to(tl.float32)
-    # As integers, magnitudes keep their order, with NaN above infinity.
-    peaks = tl.max(block.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
-    # E4M3 ends at 1.75 * 2**8: a mantissa above 1.75 carries into the exponent.
-    exponents = tl.maximum((tl.minimum(peaks, 0x7F800000) + 0x1FFFFF >> 23) - 8, 1)
-    inverses = (254 - exponents << 23).to(tl.float32, bitcast=True)
-    scale_bits = tl.where(peaks < 0x7F800000, exponents << 23, 0x7FC00000)
-    tl.store(values + offsets, (block * inverses[:, None]).to(tl.float8e4nv), mask)
-    tl.store(scales + rows, scale_bits.to(tl.float32, bitcast=True), live)
+    block = tl.load(source + offsets, mask, 0.0)
+    scale, inverse = row_scale(tl.max(magnitudes(block), 1))
+    tl.store(values + offsets, (block.to(tl.float32) * inverse[:, None]).to(tl.float8e4nv), mask)
+    tl.store(scales + rows, scale, live)
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def _quantize(
+@triton.jit(do_not_specialize=["rows"])
+def _requantize(
+    rows: tl.tensor,
     source: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    row_count: tl.tensor,
+    TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
-    ROWS: tl.constexpr,
+    POSITIONS: tl.constexpr,
 ) -> None:
     gdc_launch_dependents()
     gdc_wait()
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    quantize_block(source, values, scales, rows, rows < row_count, WIDTH, SPAN)
+    positions = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)
+    quantize_block(source, values, scales, positions, positions < rows * TOP_K, WIDTH, SPAN)
 
 
-def quantize(
-    source: torch.Tensor,
-    values: torch.Tensor,
-    scales: torch.Tensor,
-    rows: int,
-    width: int,
-    submit: Submit = launch_now,
-) -> None:
-    """Quantise `rows` rows of `source` into `values` and `scales`."""
+def requantize_step(geometry: Geometry, buffers: Buffers) -> Step:
+    """Quantise the first GEMM's output for the second."""
+    top_k, width = geometry.top_k, geometry.intermediate
     span = triton.next_power_of_2(width)
-    block_rows = max(1, _BLOCK_VALUES // span)
-    submit(
-        _quantize,
-        (triton.cdiv(rows, block_rows),),
-        source,
-        values,
-        scales,
-        rows,
-        width,
-        span,
-        block_rows,
-        num_warps=4 if span <= 2 * _BLOCK_VALUES else 8,
+    positions = max(1, _BLOCK_VALUES // span)
+    tensors = buffers.activated, buffers.activated_fp8, buffers.activated_scales
+    return Step(
+        _requantize,
+        lambda rows: (ceil_div(rows * top_k, positions), 1),
+        ("rows", *tensors, top_k, width, span, positions),
+        {"num_warps": 4 if span <= 2 * _BLOCK_VALUES else 8},
     )

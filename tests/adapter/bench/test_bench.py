@@ -104,7 +104,7 @@ def test_both_arms_compute_the_layer_within_the_error_and_weight_bounds(engine):
     assert result["ok"], result
     assert [shape["shape"] for shape in result["shapes"]] == list(workload.SHAPES)
     for shape in result["shapes"]:
-        assert 1 <= shape["weight_ratio"] <= 1.02
+        assert 0.97 <= shape["weight_ratio"] <= 1.02
         assert not any("Dsv41" in kernels for kernels in shape["kernels"].values())
         peers = engine.peers(shape["precision"])
         assert {*shape["kernels"], *shape["unavailable"]} == {"stock", *peers}

@@ -164,11 +164,8 @@ def _plant_in_reference(stage):
 
 def _plant_in_kernels(stage):
     from dsv41_moe.kernels.moe.hopper import launch
-    from dsv41_moe.kernels.moe.submit import launch_now
 
-    stock = launch.run
-
-    def run(layer, batch, buffers, plan):
+    def run(launcher, batch, buffers, plan):
         after, spoil = {
             "route": (0, lambda: buffers.sorted_routes[: batch.topk_ids.numel()].bitwise_xor_(1)),
             "quantise": (0, lambda: buffers.token_scales.mul_(2)),
@@ -177,13 +174,9 @@ def _plant_in_kernels(stage):
             "second GEMM": (3, lambda: buffers.partials.mul_(2)),
             "sum": (4, lambda: batch.out.mul_(2)),
         }[stage]
-        launches = iter(range(9))
-
-        def submit(*args, **options):
-            launch_now(*args, **options)
-            if next(launches) == after and len(batch.tokens) > 1:
+        for index, bound in enumerate(launcher.bind(batch, buffers, plan)):
+            launch.run([bound], batch)
+            if index == after and batch.rows > 1:
                 spoil()
 
-        return stock(layer, batch, buffers, plan, submit)
-
-    return mock.patch.object(launch, "run", run)
+    return mock.patch.object(launch.Launcher, "__call__", run)

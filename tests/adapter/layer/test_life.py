@@ -186,6 +186,6 @@ def test_converting_a_model_takes_at_most_one_layer_more_and_keeps_nothing_twice
     one_layer = sum(tensor.nbytes for tensor in loaded[0])
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    layers = [converted(shared, tensors, device=device, **sizes) for tensors in loaded]
+    layers = [converted(shared, loaded.pop(), device=device, **sizes) for _ in range(3)]
     assert torch.cuda.max_memory_allocated() - before < one_layer
     assert torch.cuda.memory_allocated() - before < 0.03 * one_layer * len(layers)

@@ -24,7 +24,7 @@ from tests.kernels.helpers import same_bits
 
 LAYER = LayerKey(Geometry(384, 5120, 576, 6, "fp8"), "", "", "")
 KEY = tables.TableKey("0123456789abcdef", "3.8.0", (9, 0), 132, LAYER, 384)
-PLANS = [Override(1, 9, "t8c"), Override(10, 8192, "t64")]
+PLANS = [Override(1, 9, "t8b"), Override(10, 8192, "t64")]
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ def test_a_table_of_format_1_opens():
         "layer": {"geometry": geometry, "gate_up_bias": "", "down_bias": "", "expert_map": ""},
         "routed_experts": 384,
     }
-    plans = [{"first": 1, "last": 9, "plan": "t8c"}, {"first": 10, "last": 8192, "plan": "t64"}]
+    plans = [{"first": 1, "last": 9, "plan": "t8b"}, {"first": 10, "last": 8192, "plan": "t64"}]
     path = tables.table_path(KEY)
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps({"format": 1, "key": key, "plans": plans}))
