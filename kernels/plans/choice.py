@@ -1,7 +1,7 @@
 """Which tile shapes run a call. Plans differ in speed alone: all give the same bits."""
 
-from bisect import bisect_left
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 from dsv41_moe.kernels.plans.geometry import Geometry, Precision
@@ -57,14 +57,11 @@ class Plan:
             )
 
 
-# Each plan serves up to a load: the mean number of tokens for an expert. Tiles are several times
-# wider than that, since routing is skewed. Under t1 the first GEMM takes over half of the shared
-# memory, and the second over half of the registers: so each has one program on a multiprocessor,
-# and the second's is there early.
-_LOADS = (0.05, 0.05, 0.2, 0.6, 1.6, 12, 30)
+# Under t1a the first GEMM takes over half of the shared memory. So it has one program on a
+# multiprocessor, and the second GEMM's can be there early.
 _PLANS: dict[Precision, tuple[Plan, ...]] = {
     "fp8": (
-        Plan("t1", 1, Tiling(1, 1, 512, 8, stages=6), Tiling(2, 1, 256, 4, resident=2)),
+        Plan("t1a", 1, Tiling(1, 1, 512, 8, stages=6), Tiling(2, 1, 256, 4, resident=2)),
         Plan("t1b", 1, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 8, 64, 2, resident=3)),
         Plan(
             "t8a", 8, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 2, 256, 2, resident=3, dealt=100)
@@ -85,7 +82,7 @@ _PLANS: dict[Precision, tuple[Plan, ...]] = {
         Plan("t128", 128, Tiling(3, 1, 256, 2), Tiling(2, 2, 128, 2, run=2, dealt=60)),
     ),
     "bf16": (
-        Plan("t1", 1, Tiling(3, 1, 256, 4, stages=5), Tiling(1, 1, 256, 4, resident=2, stages=6)),
+        Plan("t1a", 1, Tiling(3, 1, 256, 4, stages=5), Tiling(1, 1, 256, 4, resident=2, stages=6)),
         Plan("t1b", 1, Tiling(3, 1, 256, 2, resident=2), Tiling(1, 1, 256, 2, resident=4)),
         Plan("t8a", 8, Tiling(1, 2, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
         Plan("t8b", 8, Tiling(1, 3, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=4)),
@@ -98,9 +95,18 @@ _PLANS: dict[Precision, tuple[Plan, ...]] = {
 PLAN_NAMES = tuple(plan.name for plan in _PLANS["fp8"])
 """The same in each precision, since one model can have layers in both."""
 
+_UNSORTED_ROWS = 2
+"""More rows are likely to share experts, whose weights would be read again for each."""
+# The most that each plan is chosen for, as the mean number of tokens for an expert. Tiles are
+# several times wider than that, since routing is skewed. A plan that is not here needs a table.
+_LOADS: dict[Precision, dict[str, float]] = {
+    "fp8": {"t8a": 0.2, "t8b": 0.45, "t16": 1.6, "t32": 6, "t64": 24, "t128": inf},
+    "bf16": {"t8a": 0.8, "t8b": 1.6, "t32": 14, "t64": 24, "t128": inf},
+}
+
 
 def all_plans(geometry: Geometry) -> tuple[Plan, ...]:
-    """Every plan that `choose_plan` can return for this layer."""
+    """Every plan that can run this layer."""
     return _PLANS[geometry.precision]
 
 
@@ -110,5 +116,8 @@ def named_plan(geometry: Geometry, name: str) -> Plan:
 
 def choose_plan(geometry: Geometry, rows: int, routed_experts: int | None = None) -> Plan:
     """The built-in choice for `rows` tokens, whose routes go to `routed_experts` on all devices."""
+    if rows <= _UNSORTED_ROWS:
+        return named_plan(geometry, "t1a")
     load = rows * geometry.top_k / (routed_experts or geometry.experts)
-    return all_plans(geometry)[bisect_left(_LOADS, load) if rows > 1 else 0]
+    name = next(name for name, most in _LOADS[geometry.precision].items() if load <= most)
+    return named_plan(geometry, name)

@@ -66,7 +66,7 @@ def test_lists_paths_and_flags_as_people_type_them():
     ],
 )
 def test_a_bad_entry_is_quoted(name, entry, problem):
-    before = "1=t1" if name == "PLAN_TABLE" else "4"
+    before = "1=t1a" if name == "PLAN_TABLE" else "4"
     with pytest.raises(Refusal) as caught:
         read_settings({f"DSV41_MOE_{name}": f"{before},{entry}"})
     variable, reason = caught.value.found.split(": ")

@@ -15,7 +15,7 @@ from dsv41_moe.kernels.moe import Refusal, Workspace, checks, warmup
 from dsv41_moe.kernels.moe.cache import wary_cache
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
 from dsv41_moe.kernels.moe.hopper import launch
-from dsv41_moe.kernels.plans import Geometry, all_plans
+from dsv41_moe.kernels.plans import Geometry, all_plans, named_plan
 from tests import oracle
 from tests.kernels.helpers import convert
 
@@ -88,7 +88,7 @@ def compile_all(geometry, bias):
 
 def second_layers(geometry):
     """After one layer is warm, the new keys and compiles of each further one, or its refusal."""
-    compiled, workspace, plans = _start(), Workspace("cpu"), all_plans(geometry)[1:2]
+    compiled, workspace, plans = _start(), Workspace("cpu"), [named_plan(geometry, "t8a")]
 
     def warm(layer):
         compiled.clear()
@@ -111,7 +111,7 @@ def through_a_cache(folder):
     layer, found, hits = _layer(Geometry(8, 64, 64, 2, "bf16")), [], []
     triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
 
-    workspace, plans = Workspace("cpu"), all_plans(layer.geometry)[1:2]
+    workspace, plans = Workspace("cpu"), [named_plan(layer.geometry, "t8a")]
     trial = next(warmup.trials(layer, plans, 1, None, workspace.fault))
     with wary_cache():
         for step in launch.steps(layer, workspace.reserve(layer.geometry, 1), plans[0], 1):

@@ -115,7 +115,7 @@ def test_a_schedule_changes_no_bit(experts, call):
 def test_a_plan_that_is_handed_too_many_rows_refuses_before_it_launches(experts, call):
     (plan,) = Schedule([(99, all_plans(experts.geometry)[0])]).plans
     out, workspace = torch.ones_like(call[0]), Workspace(experts.device)
-    with pytest.raises(Refusal, match="plan t1 was handed 100 rows"):
+    with pytest.raises(Refusal, match="plan t1a was handed 100 rows"):
         experts(*call, out=out, workspace=workspace, plan=plan)
     assert (out == 1).all()
     assert workspace.scratch.nbytes == 0

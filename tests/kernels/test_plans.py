@@ -34,8 +34,8 @@ def test_a_schedule_needs_capacities_that_hold_a_row(capacities):
 
 
 def test_tiles_widen_with_the_load():
-    widths = [plans.choose_plan(TARGET, rows).tokens for rows in (1, 96, 384, 1024, 8192)]
-    assert widths == [8, 16, 32, 64, 128]
+    widths = [plans.choose_plan(TARGET, rows).tokens for rows in (2, 3, 96, 384, 1024, 8192)]
+    assert widths == [1, 8, 16, 32, 64, 128]
 
 
 @given(geometries, st.integers(1, 5000))

@@ -90,7 +90,7 @@ def test_up_to_140000_rows_no_plan_gets_more_than_its_capacity(scratch_mb):
 
 
 def test_the_first_entry_that_matches_wins_within_its_top_k():
-    table = parse_table("6=heur,1-200@k3=t32,1-12@k6=t64,10-130=t128,9000-1000000000=t1")
+    table = parse_table("6=heur,1-200@k3=t32,1-12@k6=t64,10-130=t128,9000-1000000000=t1a")
     names = {
         top_k: planned(limits(), Geometry(384, 5120, 576, top_k, "fp8"), plan_table=table)
         .schedule()
@@ -98,15 +98,15 @@ def test_the_first_entry_that_matches_wins_within_its_top_k():
         for top_k in (3, 6)
     }
     rows = (5, 6, 12, 13, 130, 131, 8192)
-    assert [names[6](n).name for n in rows] == ["t64", "t8a", "t64", "t128", "t128", "t16", "t128"]
-    assert [names[3](n).name for n in rows] == ["t32", "t1", "t32", "t32", "t32", "t32", "t64"]
+    assert [names[6](n).name for n in rows] == ["t64", "t8a", "t64", "t128", "t128", "t32", "t128"]
+    assert [names[3](n).name for n in rows] == ["t32", "t8a", "t32", "t32", "t32", "t32", "t128"]
 
 
 def test_a_tuned_table_comes_after_the_plan_table_and_heur_overrides_it():
-    plan = planned(tuned=[Override(1, 8192, "t8b")], plan_table=parse_table("1-4=t32,5-128=heur"))
+    plan = planned(tuned=[Override(1, 8192, "t8b")], plan_table=parse_table("1-4=t64,5-128=heur"))
     assert plan.plans == [
-        Override(1, 4, "t32"),
-        Override(5, 128, "t16"),
+        Override(1, 4, "t64"),
+        Override(5, 128, "t32"),
         Override(129, 8192, "t8b"),
     ]
 

@@ -29,7 +29,8 @@ from tests.adapter.cli.command import run, run_json
 from tests.adapter.layer.test_life import SPEC
 
 SHAPE, GEOMETRY = "8x64x32@k2", Geometry(8, 64, 32, 2, "fp8")
-FAST = next(name for name in PLAN_NAMES if name != choose_plan(GEOMETRY, 4).name)
+FAST = PLAN_NAMES[-1]
+"""The widest plan is in every heat, and is the built-in choice in none of these."""
 H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
 SERVED = (
     "8x64x32@k2",
@@ -182,3 +183,11 @@ def test_a_servers_layer_runs_the_plans_that_were_tuned(tmp_path, monkeypatch):
         workload.make_weights(parse_shape("32x1024x512@k4"), "cuda")[:4], (None, None), None, bool
     )
     assert served.converted().plan.table() == f"1-6={PLAN_NAMES[-1]}"
+
+
+@pytest.mark.parametrize("name", workload.SHAPES)
+def test_each_named_shape_ships_with_a_plan_for_every_row_count(name):
+    (entrant,) = tune.entrants(None, [name], None, Settings())
+    table = shipped.table(shipped.Match(*shipped.USUAL_GPU, entrant.layer, entrant.routed_experts))
+    covered = [rows for entry in table for rows in range(entry.first, entry.last + 1)]
+    assert covered == list(range(1, workload.ROWS[-1] + 1))

@@ -45,7 +45,7 @@ def test_a_failed_check_patches_nothing_and_refuses_mxfp4_alone(
 
 def test_a_bad_setting_that_the_engine_swallows_is_raised_again_by_a_layer(tmp_path):
     ways = "entry point", "entry point", "plain"
-    table = "1-8=t1,64-9=t16"
+    table = "1-8=t1a,64-9=t16"
     first, again, layer = in_vllm("ways_in:take", tmp_path, *ways, DSV41_MOE_PLAN_TABLE=table)
     assert again == (None, 0)
     for refusal, hooks in (first, layer):
