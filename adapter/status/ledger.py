@@ -3,6 +3,7 @@
 The memory has no name in any file system, so it ends with the last process that maps it.
 """
 
+import ctypes
 import mmap
 import os
 from pathlib import Path
@@ -16,6 +17,7 @@ FAULT, LATCH, LINGER_SECONDS = range(3)
 _COUNTERS = 16
 _BYTES = 8 * (_COUNTERS + 2 * MAX_LAYERS)
 _DEFAULT_LINGER_SECONDS = 5
+_MFD_CLOEXEC = 1
 
 
 class Address(msgspec.Struct, frozen=True):
@@ -29,6 +31,14 @@ def counters_at(tag: int) -> slice:
     return slice(_COUNTERS + 2 * tag, _COUNTERS + 2 * tag + 2)
 
 
+def _memfd(name: str) -> int:
+    """From libc: a Python built against an old glibc, as conda's are, has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "memfd_create")
+    return descriptor
+
+
 class Ledger:
     def __init__(self, address: Address, descriptor: int) -> None:
         self.address = address
@@ -37,7 +47,7 @@ class Ledger:
     @classmethod
     def create(cls) -> Self:
         name = f"dsv41-moe-{os.urandom(8).hex()}"
-        descriptor = os.memfd_create(name)
+        descriptor = _memfd(name)
         os.ftruncate(descriptor, _BYTES)
         ledger = cls(Address(os.getpid(), descriptor, name), descriptor)
         ledger.words[LINGER_SECONDS] = _DEFAULT_LINGER_SECONDS

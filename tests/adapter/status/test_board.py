@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
@@ -54,6 +55,14 @@ def test_a_step_is_held_for_the_linger_and_then_raises_unless_a_gate_revives_it(
         Board(reports).hold(logger)
 
 
+def test_a_ledger_needs_no_memfd_in_os_and_passes_to_no_other_program(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    ledger = Ledger.create()
+    ledger.words[FAULT] = 7
+    assert Ledger.open(ledger.address).fault() == 7
+    assert not os.get_inheritable(ledger.address.descriptor)
+
+
 @pytest.mark.parametrize("change", [{"process": 2**30}, {"name": "dsv41-moe-of-another-host"}])
 def test_a_ledger_of_another_host_is_refused(reports, change):
     far = msgspec.structs.replace(reports[1].ledger, **change)
@@ -86,7 +95,8 @@ def _attempt(function, *args):
 
 def _as_rank(folder, rank):
     """Two meetings of both ranks, and then what rank 0 makes of rank 1's silence."""
-    distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    store, limit = (folder / "store").as_uri(), timedelta(minutes=1)
+    distributed.init_process_group("gloo", store, limit, rank=rank, world_size=2)
     found = [_attempt(ranks.meet, [0, 1], {"X": value}) for value in ("same", f"pin {rank}")]
     if rank == 0:
         ranks.PATIENCE = timedelta(seconds=0.1)
