@@ -17,6 +17,8 @@ AFTER = (1, 3, 127)
 """Tokens that are sent before each fault."""
 SPARE_TOKENS = 4
 _PATIENCE_SECONDS = 60
+_EXIT_SECONDS = 180
+"""If a scheduler is slow to end, SGLang first waits over a minute for its core dump."""
 _PAUSE_SECONDS = 0.2
 
 
@@ -88,10 +90,10 @@ def _revive(session: Session) -> None:
 def _survives(session: Session) -> Iterator[str]:
     _write(session, ledger.LINGER_SECONDS, 0)
     try:
-        if session.server.process.wait(_PATIENCE_SECONDS) == 0:
+        if session.server.process.wait(_EXIT_SECONDS) == 0:
             yield "the server exited with 0"
     except subprocess.TimeoutExpired:
-        yield f"the server was still there {_PATIENCE_SECONDS} s later"
+        yield f"the server was still there {_EXIT_SECONDS} s later"
 
 
 def drill(session: Session, tape: list[int]) -> Iterator[Check]:
