@@ -30,7 +30,8 @@ def run_experts(dispatched: Any, weights: Any, config: Any) -> Any:
         raise refusal("with no name" if layer is None else name_of(layer), obstacles.UNCONVERTED)
     tokens, routes = dispatched.hidden_states, dispatched.topk_output
     with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
-        out = tokens.new_empty(tokens.shape)  # the shared expert reads the input again
+        # Not in place: the shared expert reads the input again.
+        out = torch.empty_like(tokens, memory_format=torch.contiguous_format)
     held = weights.w13_weight, weights.w2_weight
     return StandardCombineInput(
         method.claimed.run(tokens, routes.topk_ids, routes.topk_weights, out, held)
