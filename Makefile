@@ -1,13 +1,18 @@
 # Every target sets up what it needs, in .venv.
-PYTHON ?= python3
+# vLLM has no build for Python 3.15. SGLang has none for 3.14, and is tested on our oldest.
+PYTHON ?= $(file < .python-version)
+SGLANG_PYTHON ?= 3.12
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+UV := $(VENV)/uv/bin/uv
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python
 # SGLang needs another torch than vLLM, and so an environment of its own.
 SGLANG := $(VENV)/sglang
-INSTALL_SGLANG := $(BIN)/uv pip install --quiet --python $(SGLANG)/bin/python
+INSTALL_SGLANG := $(UV) pip install --quiet --python $(SGLANG)/bin/python
 # The tests import an engine in dozens of processes, and each would compile its source again.
 unexport PYTHONDONTWRITEBYTECODE
+# An environment of a Python that uv finds or fetches. pyenv shows it only the selected version.
+environment = PYENV_VERSION=$(1) $(UV) venv --quiet --allow-existing --python $(1) $(2)
 
 .PHONY: demo bench soak overhead test test-vllm test-sglang test-cpu test-gpu lint wheel clean
 
@@ -44,18 +49,20 @@ lint: $(VENV)/.engine
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-wheel: $(BIN)/uv
-	$(BIN)/uv build --wheel --python $(BIN)/python
+wheel: $(BIN)/python
+	$(UV) build --wheel --python $(BIN)/python
 
 clean:
 	rm -rf $(VENV) dist
 
-$(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is required: run make with PYTHON=/path/to/it")'
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet uv
+$(UV):
+	python3 -m venv $(VENV)/uv
+	$(VENV)/uv/bin/pip install --quiet uv
 
-$(VENV)/.base: pyproject.toml sitecustomize/dsv41_moe.pth | $(BIN)/uv
+$(BIN)/python: | $(UV)
+	$(call environment,$(PYTHON),$(VENV))
+
+$(VENV)/.base: pyproject.toml sitecustomize/dsv41_moe.pth | $(BIN)/python
 	@echo "Installing torch and the test tools (about 5.5 GB, once)"
 	$(INSTALL) --editable . --group test --group vllm-torch --group lint --group plots
 	@touch $@
@@ -71,9 +78,9 @@ $(VENV)/.releases: $(VENV)/.engine Makefile
 	$(INSTALL) --no-deps --target $(VENV)/releases/triton-3.9.0 triton==3.9.0
 	@touch $@
 
-$(SGLANG)/.ready: pyproject.toml sitecustomize/dsv41_moe.pth Makefile | $(BIN)/uv
+$(SGLANG)/.ready: pyproject.toml sitecustomize/dsv41_moe.pth Makefile | $(UV)
 	@echo "Installing SGLang, less its CUDA kernels (about 6 GB, once)"
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(SGLANG)
+	$(call environment,$(SGLANG_PYTHON),$(SGLANG))
 	$(INSTALL_SGLANG) --editable . --group test --group sglang-cpu
 	$(INSTALL_SGLANG) --no-deps sglang==1.0.1
 	$(INSTALL_SGLANG) --no-deps --target $(SGLANG)/releases/sglang-0.5.23 sglang==0.5.23

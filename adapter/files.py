@@ -4,21 +4,19 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from dsv41_moe.kernels.refusal import Refusal
 
 MAX_BYTES = 16 << 20
-Content = TypeVar("Content")
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsv41-moe"
 
 
-def read_json(path: Path, kind: type[Content], required: str, remedy: str) -> Content:
+def read_json[Content](path: Path, kind: type[Content], required: str, remedy: str) -> Content:
     """The file's content as a `kind`, or a refusal that says what is wrong with it."""
     try:
         with path.open("rb") as file:
@@ -60,7 +58,7 @@ def write_out(out: Path, content: object, what: str) -> None:
         raise Refusal(found, f"a place for the {what}", "choose another --out") from None
 
 
-def keep_latest(results: Iterable[Content], out: Path | None) -> Content:
+def keep_latest[Content](results: Iterable[Content], out: Path | None) -> Content:
     """The last result. Each is written as it comes, so a run that is cut short leaves its own."""
     if out:
         require_out(out, "result")

@@ -8,12 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from dsv41_moe.kernels.refusal import Refusal
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 class ProcessFailed(RuntimeError):
@@ -47,7 +43,7 @@ def kept_on_failure() -> Iterator[Path]:
             log.unlink()
 
 
-def run_apart(
+def run_apart[**Arguments, Result](
     environment: Mapping[str, str],
     function: Callable[Arguments, Result],
     *args: Arguments.args,

@@ -6,7 +6,6 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TypeVar
 
 import msgspec
 
@@ -19,8 +18,6 @@ from dsv41_moe.adapter.settings import SWITCH
 from dsv41_moe.adapter.tuning import timing
 from dsv41_moe.adapter.tuning.race import Heat
 from dsv41_moe.kernels.refusal import Refusal
-
-Result = TypeVar("Result")
 
 _WRONG = 0.1
 """Kernels with a larger error do not compute the layer, and cannot be the fastest peer."""
@@ -118,7 +115,9 @@ class Race:
                 del self._unavailable[arm]
                 self._start(arm)
 
-    def _ask(self, arm: str, question: Callable[[Worker[LayerArm]], Result]) -> Result | None:
+    def _ask[Result](
+        self, arm: str, question: Callable[[Worker[LayerArm]], Result]
+    ) -> Result | None:
         """A peer that fails drops out. A failure of our arm is the caller's to handle."""
         try:
             return question(self._arms[arm]) if arm in self._arms else None

@@ -14,19 +14,15 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, NoReturn
 
 from dsv41_moe.adapter.process import ProcessFailed
 from dsv41_moe.kernels.refusal import Refusal
 
-Arguments = ParamSpec("Arguments")
-Remote = TypeVar("Remote")
-Result = TypeVar("Result")
-
 _CAUSE_CHARACTERS = 400
 
 
-class Worker(Generic[Remote]):
+class Worker[Remote]:
     """It starts to enter `make()` at once. Each answer may take `patience` seconds.
 
     The process outlives a method that raises, but no other failure. Its log is kept after any
@@ -68,7 +64,7 @@ class Worker(Generic[Remote]):
     def closed(self) -> bool:
         return self._pipe.closed
 
-    def call(
+    def call[**Arguments, Result](
         self,
         method: Callable[Concatenate[Remote, Arguments], Result],
         *args: Arguments.args,

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from http.client import HTTPException
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from urllib.error import HTTPError
 
 from dsv41_moe.adapter.engine import Engine, Serving
@@ -22,7 +22,6 @@ from dsv41_moe.adapter.server import Server, launch
 from dsv41_moe.adapter.status import Board
 from dsv41_moe.kernels.refusal import Refusal
 
-Answer = TypeVar("Answer")
 _REFUSAL = re.compile(r"dsv41-moe refuses: (.*)\.\n.*  Required: (.*)\.\n.*  Remedy: (.*)\.")
 
 
@@ -39,11 +38,11 @@ class Session:
         self.layouts = self.ask(Probe.layout)
         self.board = Board(self.ask(Probe.reports)[0])
 
-    def ask(self, function: Callable[..., Answer], *arguments: Any) -> list[Answer]:
+    def ask[Answer](self, function: Callable[..., Answer], *arguments: Any) -> list[Answer]:
         """Each rank's result of a function of its probe."""
         return self.ask_each(function, [arguments] * len(self._links))
 
-    def ask_each(self, function: Callable[..., Answer], each: list[Any]) -> list[Answer]:
+    def ask_each[Answer](self, function: Callable[..., Answer], each: list[Any]) -> list[Answer]:
         for link, arguments in zip(self._links, each, strict=True):
             records.send(link, (function, arguments))
         answers = [records.receive(link) for link in self._links]

@@ -96,7 +96,7 @@ def _request(layer: PackedLayer, trial: Trial, buffers: Buffers) -> list[Any]:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Python 3.11 and 3.12 can fail in `ast.parse` if a collection lets another thread into it."""
+    """Python 3.12 can fail in `ast.parse` if a collection lets another thread into it."""
     was_on = gc.isenabled()
     gc.disable()
     try:
