@@ -1,4 +1,7 @@
+import os
+import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +12,13 @@ from dsv41_moe.kernels.moe import has_kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Processes take their path from one or the other."""
+    sys.path.append(startup := str(Path(__file__).with_name("startup")))
+    path = filter(None, (os.environ.get("PYTHONPATH"), startup))
+    os.environ["PYTHONPATH"] = os.pathsep.join(path)
 
 
 def pytest_collection_modifyitems(items):

@@ -29,6 +29,9 @@ _EVERYWHERE = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _ON_A_CPU = ON_A_CPU | {
     "SGLANG_FORCE_FUSED_OP_BACKEND": "torch",
     "SGLANG_NCCL_SO_PATH": os.devnull,  # with no NCCL to load, ranks use Gloo
+    # With no device to dump, these would only hold a failed server up, by as much as 65 s.
+    "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
+    "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
 }
 _SPARE_TOKENS = 64
 """SGLang keeps some of a context and of the cache for itself."""

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -30,6 +32,13 @@ def shown_layers(server):
     return rank["layers"]
 
 
+def _ends_on(server, request):
+    """No step set this word. A front end can fail a request before the engine starts one for it."""
+    with suppress(OSError, HTTPException):
+        request()
+    return server.process.poll() is not None
+
+
 def assert_stops_on_a_fault(server, address, request):
     """With nothing to hold it, and a client that does not stream."""
     Ledger.open(msgspec.convert(address, Address)).words[FAULT] = 1 * 256 + 1
@@ -38,5 +47,5 @@ def assert_stops_on_a_fault(server, address, request):
     assert failure.value.code == 500
     assert re.search(rb"fault 1 on rank 0 in layer \S*model\.layers\.1\.", failure.value.read())
     assert not server.healthy()
-    assert comes_true(lambda: server.process.poll() is not None)
+    assert comes_true(lambda: _ends_on(server, request))
     assert server.process.returncode != 0

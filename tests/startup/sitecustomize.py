@@ -1,0 +1,10 @@
+"""Runs in each process that the tests start. Most import an engine, do a little, and end.
+
+The collector takes a third of that time, walking the modules' objects on the way in and out.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(500_000)
+atexit.register(gc.freeze)
