@@ -9,16 +9,16 @@ from hypothesis import settings
 
 from dsv41_moe.adapter.cli.engines import driver
 from dsv41_moe.kernels.moe import has_kernels
+from tests.paths import python_path
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """Processes take their path from one or the other."""
+    """Some processes inherit PYTHONPATH, and others are handed sys.path."""
     sys.path.append(startup := str(Path(__file__).with_name("startup")))
-    path = filter(None, (os.environ.get("PYTHONPATH"), startup))
-    os.environ["PYTHONPATH"] = os.pathsep.join(path)
+    os.environ["PYTHONPATH"] = python_path(behind=startup)
 
 
 def pytest_collection_modifyitems(items):

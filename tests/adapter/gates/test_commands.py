@@ -1,13 +1,13 @@
 """`gate` and `diff` as a user calls them."""
 
 import json
-import os
 
 import pytest
 
 from dsv41_moe.adapter.gates.tape import BUILT_IN, Tape, read_tape
 from tests.adapter import configs, sources
 from tests.adapter.cli.command import run, run_json
+from tests.paths import python_path
 
 # The sha256 of "5,6,7,8".
 PINNED = {
@@ -73,7 +73,7 @@ def test_a_position_past_the_tape_is_refused(tape):
 
 def test_the_gate_passes_with_expert_parallelism_on_the_oldest_release(engine, tape):
     release = sources.release_folder(OLDEST[engine.name], engine.target)
-    path = os.pathsep.join(filter(None, (str(release), os.environ.get("PYTHONPATH"))))
+    path = python_path(release)
     arguments = f"--engine={engine.name}", "--tp=2", "--ep", f"--tape={tape(PINNED)}"
     if engine.name == "vllm":  # which then keeps its metrics in another way
         arguments += ("--engine-args=--api-server-count 2",)

@@ -1,6 +1,5 @@
 """One real server of two ranks on the CPU: broken in each way, mended, and then gated."""
 
-import os
 from contextlib import contextmanager
 
 import pytest
@@ -12,6 +11,7 @@ from dsv41_moe.adapter.gates.setup import STRICT
 from dsv41_moe.adapter.gates.tape import BUILT_IN, Tape
 from tests.adapter.gates import sabotage
 from tests.adapter.server import ROOT
+from tests.paths import python_path
 
 SHORT = Tape(1, BUILT_IN.tokens[:4])
 
@@ -30,7 +30,7 @@ def serving(tiny):
 
 @pytest.fixture(scope="module")
 def session(engine, serving):
-    path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), str(ROOT))))
+    path = python_path(behind=ROOT)
     with open_session(engine, serving, STRICT | {"PYTHONPATH": path}) as session:
         yield session
 

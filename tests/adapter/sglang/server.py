@@ -1,9 +1,8 @@
 """`sglang serve` with dummy weights, beside a second plugin of the tests' own."""
 
-import os
-
 from dsv41_moe.adapter.sglang.driver import Sglang
 from tests.adapter.server import launch
+from tests.paths import python_path
 
 SMALL = (
     "--load-format=dummy",
@@ -28,7 +27,7 @@ def serve(folder, config, *flags, gpu, plugin=STAND_INS, path=(), through=(), **
     metadata.mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: rig\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(f"[sglang.srt.plugins]\nrig = {plugin}\n")
-    folders = map(str, (*path, metadata.parent, os.environ.get("PYTHONPATH", "")))
-    variables = Sglang().environment(gpu=gpu) | variables | {"PYTHONPATH": os.pathsep.join(folders)}
+    folders = python_path(*path, metadata.parent)
+    variables = Sglang().environment(gpu=gpu) | variables | {"PYTHONPATH": folders}
     command = ["sglang.launch_server", f"--model-path={folder}", *SMALL, *(() if gpu else ON_A_CPU)]
     return launch(folder, config, [*through, *command, *flags], variables)
