@@ -1,4 +1,4 @@
-"""Runs in each process that the tests start. Most import an engine, do a little, and end.
+"""Runs in the engines' processes that the tests start. Most import, do a little, and end.
 
 The collector takes a third of that time, walking the modules' objects on the way in and out.
 """
