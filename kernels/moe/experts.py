@@ -166,11 +166,11 @@ class Experts:
         if not x.shape[0]:
             return out
         batch = self._batch(x, topk_ids, topk_weights, expert_map, out, workspace)
-        if isinstance(plan, Schedule):
-            for piece in plan.cut(batch.rows):
-                self._run(batch.chunk(piece.start, piece.rows), workspace, piece.plan)
-        else:
+        if self.backend == "reference" or torch.cuda.current_device() == self.device.index:
             self._run(batch, workspace, plan)
+        else:
+            with torch.cuda.device(self.device):
+                self._run(batch, workspace, plan)
         return out if batch.out is out else out.copy_(batch.out)
 
     def trace(
@@ -250,21 +250,25 @@ class Experts:
         )
 
     def _plan(self, batch: Batch) -> Plan:
-        routed = batch.map_size
-        return choose_plan(self.geometry, batch.rows, routed)
+        return choose_plan(self.geometry, batch.rows, batch.map_size)
 
-    def _run(self, batch: Batch, workspace: Workspace, plan: Plan | None) -> None:
+    def _run(self, batch: Batch, workspace: Workspace, plan: Plan | Schedule | None) -> None:
         rows = batch.rows
-        if plan is not None:
+        if isinstance(plan, Schedule):
+            if rows > plan.chunk:
+                for piece in plan.cut(rows):
+                    self._run(batch.chunk(piece.start, piece.rows), workspace, piece.plan)
+                return
+            plan = plan.plan_for(rows)
+        elif plan is not None:
             plan.admit(rows)
         if self.backend == "reference":
             reference.run(self.layer, batch)
             return
-        with torch.cuda.device(self.device.index):
-            buffers = workspace.reserve(self.geometry, rows)
-            for start in range(0, rows, buffers.rows):
-                chunk = batch.chunk(start, buffers.rows)
-                self._launcher(chunk, buffers, plan or self._plan(chunk))
+        buffers = workspace.reserve(self.geometry, rows)
+        for start in range(0, rows, buffers.rows):
+            chunk = batch.chunk(start, buffers.rows)
+            self._launcher(chunk, buffers, plan or self._plan(chunk))
 
     def _check(
         self,
@@ -276,8 +280,9 @@ class Experts:
         workspace: Workspace,
     ) -> None:
         device = self.device
-        checks.require("x", x, (torch.bfloat16,), (None, self.geometry.hidden), device)
-        routes = (x.shape[0], self.geometry.top_k)
+        rows = x.shape[0] if x.ndim == 2 else None
+        checks.require("x", x, (torch.bfloat16,), (rows, self.geometry.hidden), device)
+        routes = (rows, self.geometry.top_k)
         checks.require("topk_ids", topk_ids, checks.INDICES, routes, device)
         checks.require("topk_weights", topk_weights, checks.FLOATS, routes, device)
         if expert_map is not None:
@@ -290,9 +295,9 @@ class Experts:
             )
         if out is not None:
             checks.require("out", out, (torch.bfloat16,), x.shape, device)
-        scratch = workspace.scratch
+        start, size = workspace.scratch.data_ptr(), workspace.scratch.numel()
         for name, tensor in (("x", x), ("out", out)):
-            if tensor is not None and 0 <= tensor.data_ptr() - scratch.data_ptr() < scratch.numel():
+            if tensor is not None and 0 <= tensor.data_ptr() - start < size:
                 raise Refusal(
                     f"{name} lies in the workspace's scratch",
                     "memory that the call does not overwrite on its way",

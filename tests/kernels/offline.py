@@ -10,11 +10,12 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver
 
 from dsv41_moe.kernels.moe import Refusal, Workspace, checks, warmup
 from dsv41_moe.kernels.moe.cache import wary_cache
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
-from dsv41_moe.kernels.moe.hopper import launch
+from dsv41_moe.kernels.moe.hopper import gemm, launch
 from dsv41_moe.kernels.plans import Geometry, all_plans, named_plan
 from tests import oracle
 from tests.kernels.helpers import convert
@@ -23,6 +24,8 @@ ROWS = 300
 
 
 class AbsentHopper:
+    launcher_cls = driver.CudaLauncher
+
     def get_current_device(self):
         return 0
 
@@ -102,6 +105,39 @@ def second_layers(geometry):
     with mock.patch.object(PackedLayer, "key", return_value=first.key(None)):
         outcomes["bias left out of the key"] = warm(biased)
     return outcomes | {"bias": warm(biased)}
+
+
+def _plain(value):
+    """What the C launcher makes of an argument."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    return value.data_ptr() if torch.is_tensor(value) else value
+
+
+def launches(geometry):
+    """What Triton's C launcher is handed for one call: by our short way, and by Triton's own."""
+    _start()
+    AbsentHopper.utils = utils = mock.Mock(build_signature_metadata=tuple)
+    utils.get_device_properties.return_value = {"max_shared_mem": 1 << 20}
+    utils.load_binary.side_effect = lambda name, *_: (name, f"{name}'s handle", 0, 0, 1024)
+    layer, workspace, plan = _layer(geometry), Workspace("cpu"), named_plan(geometry, "t8a")
+    x, ids, weights = oracle.inputs(5, geometry.hidden, geometry.experts, geometry.top_k)
+    expert_map, counters = torch.arange(9), torch.zeros(2, dtype=torch.int64)
+    batch = Batch(x, ids, weights, expert_map, x.clone(), workspace.fault, counters, tag=7)
+    buffers, launcher = workspace.reserve(geometry, 5), launch.Launcher(layer)
+    with (
+        mock.patch.object(driver, "annotate_arguments", repr),
+        mock.patch.object(gemm, "_multiprocessors", return_value=132),
+        triton.knobs.runtime.scope(),
+    ):
+        triton.knobs.runtime.launch_enter_hook = triton.knobs.runtime.launch_exit_hook = None
+        launcher.bind(batch.chunk(1, 2), buffers, plan)  # for other tensors and rows
+        launcher(batch, buffers, plan)
+        ours = [_plain(call.args) for call in utils.launch.call_args_list]
+        utils.launch.reset_mock()
+        for step in launch.steps(layer, buffers, plan, batch.rows):
+            step.compile(batch)[*step.grid(batch.rows), 1](*step.values(batch))
+    return ours, [_plain(call.args) for call in utils.launch.call_args_list]
 
 
 def through_a_cache(folder):

@@ -22,6 +22,7 @@ def builds():
         yield {
             "second": processes.submit(offline.second_layers, Geometry(8, 64, 64, 2, "bf16")),
             **{name: processes.submit(offline.compile_all, *each) for name, each in LAYERS.items()},
+            "launches": processes.submit(offline.launches, Geometry(8, 64, 64, 2, "bf16")),
         }
 
 
@@ -53,6 +54,12 @@ def test_a_layer_that_differs_in_nothing_baked_shares_every_kernel(builds):
 def test_one_key_for_two_baked_values_is_refused_by_the_values_name(builds):
     refusal = builds["second"].result()["bias left out of the key"]
     assert refusal.found.startswith("one key was asked for launch 1 (grouped_gemm) SIZES = ")
+
+
+def test_a_bound_launch_hands_the_driver_what_triton_itself_would(builds):
+    ours, tritons = builds["launches"].result()
+    assert len(ours) == 4
+    assert ours == tritons
 
 
 def test_a_cache_that_is_cut_short_or_cannot_be_written_stops_no_warm_up(tmp_path):

@@ -15,6 +15,7 @@ from dsv41_moe.kernels.moe.stages.route import route_steps, sort_for
 from dsv41_moe.kernels.moe.step import Grid, Step
 from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Plan
+from dsv41_moe.kernels.refusal import Refusal
 
 
 def steps(layer: PackedLayer, buffers: Buffers, plan: Plan, rows: int) -> list[Step]:
@@ -33,35 +34,64 @@ def steps(layer: PackedLayer, buffers: Buffers, plan: Plan, rows: int) -> list[S
 
 
 class Bound(NamedTuple):
-    """A step with its kernel found, which takes Triton longer than the launch itself."""
+    """A step as Triton's C launcher takes it. The Python around that costs more than a launch."""
 
     launch: Callable[..., None]
     grid: Callable[[int], Grid]
+    kernel: tuple[Any, ...]
+    """What the launcher takes between the stream and the arguments."""
     arguments: list[Any]
     varying: list[tuple[int, str]]
     """The places among them of a batch's attributes."""
 
 
-def _bind(step: Step, batch: Batch, buffers: Buffers) -> Bound:
-    """Scratch goes by address, which spares a query of the driver and keeps nothing alive."""
-    addresses = {id(view): view.data_ptr() for view in vars(buffers).values() if is_tensor(view)}
-    kernel = step.compile(batch)
-    launch = kernel.run  # this loads the kernel, and so comes before its handle
-    arguments = [kernel.function, kernel.packed_metadata, None, None, None]  # no profiler's hooks
-    arguments += [addresses.get(id(value), value) for value in step.arguments]
+def _bind(step: Step, batch: Batch) -> Bound:
+    """Tensors go by address, which spares a query of the driver and keeps no scratch alive."""
+    compiled = step.compile(batch)
+    launcher = compiled.run  # this loads the kernel, and so comes before its handle
+    if launcher.global_scratch_size or launcher.profile_scratch_size or launcher.gsan_enabled:
+        raise Refusal(
+            f"Triton has instrumented {compiled.name}",
+            "kernels that need no scratch of Triton's",
+            "unset TRITON_INSTRUMENTATION_MODE, or use a profiler that does not rewrite kernels",
+        )
+    kernel = (
+        compiled.function,
+        launcher.launch_cooperative_grid,
+        launcher.launch_pdl,
+        compiled.packed_metadata,
+        *(None,) * 5,  # a profiler's metadata and two hooks, and the two scratches
+        launcher.arg_annotations,
+        launcher.kernel_signature,
+    )
+    arguments = [each.data_ptr() if is_tensor(each) else each for each in step.arguments]
     varying = [(place, name) for place, name in enumerate(arguments) if isinstance(name, str)]
-    return Bound(launch, step.grid, arguments, varying)
+    return Bound(launcher.launch, step.grid, kernel, arguments, varying)
 
 
 def run(bound: Iterable[Bound], batch: Batch) -> None:
     """Launch on the current stream."""
-    rows = batch.rows
+    rows, expert_map = batch.rows, batch.expert_map
+    attributes = {
+        "rows": rows,
+        "tokens": batch.tokens.data_ptr(),
+        "topk_ids": batch.topk_ids.data_ptr(),
+        "topk_weights": batch.topk_weights.data_ptr(),
+        "expert_map": None if expert_map is None else expert_map.data_ptr(),
+        "map_size": batch.map_size,
+        "out": batch.out.data_ptr(),
+        "calls": batch.calls,
+        "bad_id_word": batch.bad_id_word,
+        # These may be in host memory, which can have another address on the device.
+        "fault": batch.fault,
+        "counters": batch.counters,
+    }
     stream = triton.runtime.driver.active.get_current_stream(batch.tokens.get_device())
-    for launch, grid, arguments, varying in bound:
+    for launch, grid, kernel, arguments, varying in bound:
         values = arguments.copy()
         for place, name in varying:
-            values[place] = getattr(batch, name)
-        launch(*grid(rows), 1, stream, *values)
+            values[place] = attributes[name]
+        launch(*grid(rows), 1, stream, *kernel, values)
 
 
 class Launcher:
@@ -84,7 +114,7 @@ class Launcher:
         known = self._bound.setdefault(buffers, {})
         if (bound := known.get(key)) is None:
             wanted = steps(self.layer, buffers, plan, batch.rows)
-            bound = known[key] = [_bind(step, batch, buffers) for step in wanted]
+            bound = known[key] = [_bind(step, batch) for step in wanted]
         return bound
 
     def __call__(self, batch: Batch, buffers: Buffers, plan: Plan) -> None:
