@@ -34,7 +34,7 @@ def steps(layer: PackedLayer, buffers: Buffers, plan: Plan, rows: int) -> list[S
 
 
 class Bound(NamedTuple):
-    """A step as Triton's C launcher takes it. The Python around that costs more than a launch."""
+    """A step as Triton's C launcher takes it, which spares each call Triton's own Python."""
 
     launch: Callable[..., None]
     grid: Callable[[int], Grid]
