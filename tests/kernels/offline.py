@@ -114,12 +114,18 @@ def _plain(value):
     return value.data_ptr() if torch.is_tensor(value) else value
 
 
-def launches(geometry):
-    """What Triton's C launcher is handed for one call: by our short way, and by Triton's own."""
+def _mock_driver():
+    """Triton's C functions, which would need a GPU."""
     _start()
     AbsentHopper.utils = utils = mock.Mock(build_signature_metadata=tuple)
     utils.get_device_properties.return_value = {"max_shared_mem": 1 << 20}
     utils.load_binary.side_effect = lambda name, *_: (name, f"{name}'s handle", 0, 0, 1024)
+    return utils
+
+
+def launches(geometry):
+    """What Triton's C launcher is handed for one call: by our short way, and by Triton's own."""
+    utils = _mock_driver()
     layer, workspace, plan = _layer(geometry), Workspace("cpu"), named_plan(geometry, "t8a")
     x, ids, weights = oracle.inputs(5, geometry.hidden, geometry.experts, geometry.top_k)
     expert_map, counters = torch.arange(9), torch.zeros(2, dtype=torch.int64)
@@ -138,6 +144,17 @@ def launches(geometry):
         for step in launch.steps(layer, buffers, plan, batch.rows):
             step.compile(batch)[*step.grid(batch.rows), 1](*step.values(batch))
     return ours, [_plain(call.args) for call in utils.launch.call_args_list]
+
+
+def bind_instrumented(geometry):
+    """Bind a call under Triton's concurrency sanitiser."""
+    _mock_driver()
+    layer, workspace, plan = _layer(geometry), Workspace("cpu"), named_plan(geometry, "t8a")
+    x, ids, weights = oracle.inputs(1, geometry.hidden, geometry.experts, geometry.top_k)
+    batch = Batch(x, ids, weights, None, x, workspace.fault, None)
+    with mock.patch.object(driver, "annotate_arguments", repr), triton.knobs.compilation.scope():
+        triton.knobs.compilation.instrumentation_mode = "consan"
+        launch.Launcher(layer).bind(batch, workspace.reserve(geometry, 1), plan)
 
 
 def through_a_cache(folder):

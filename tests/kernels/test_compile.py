@@ -5,10 +5,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
+from dsv41_moe.kernels.moe import Refusal
 from dsv41_moe.kernels.plans import Geometry
 from tests.kernels import offline
 
 HOPPER_SHARED_BYTES = 227 << 10
+TINY = Geometry(8, 64, 64, 2, "bf16")
 LAYERS = {
     "v41-tp4": (Geometry(384, 5120, 576, 6, "fp8"), False),
     "oss120": (Geometry(128, 2880, 2880, 4, "bf16"), True),
@@ -20,9 +22,10 @@ LAYERS = {
 def builds():
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
         yield {
-            "second": processes.submit(offline.second_layers, Geometry(8, 64, 64, 2, "bf16")),
+            "second": processes.submit(offline.second_layers, TINY),
             **{name: processes.submit(offline.compile_all, *each) for name, each in LAYERS.items()},
-            "launches": processes.submit(offline.launches, Geometry(8, 64, 64, 2, "bf16")),
+            "launches": processes.submit(offline.launches, TINY),
+            "instrumented": processes.submit(offline.bind_instrumented, TINY),
         }
 
 
@@ -60,6 +63,11 @@ def test_a_bound_launch_hands_the_driver_what_triton_itself_would(builds):
     ours, tritons = builds["launches"].result()
     assert len(ours) == 4
     assert ours == tritons
+
+
+def test_a_kernel_that_triton_has_instrumented_is_refused_by_name(builds):
+    with pytest.raises(Refusal, match="Triton has instrumented _route_token"):
+        builds["instrumented"].result()
 
 
 def test_a_cache_that_is_cut_short_or_cannot_be_written_stops_no_warm_up(tmp_path):
