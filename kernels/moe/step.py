@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 from dsv41_moe.kernels.moe.call import Batch
 
-Grid = tuple[int, int]
 _OPTIONS = {"launch_pdl": True, "enable_fp_fusion": True}
 
 
 class Step(NamedTuple):
     kernel: Any
-    grid: Callable[[int], Grid]
-    """From the rows of a call."""
+    programs: Callable[[int], int]
+    """How many, from the rows of a call."""
     arguments: tuple[Any, ...]
     """A string stands for that attribute of each call's `Batch`."""
     options: Mapping[str, int]

@@ -19,11 +19,11 @@ class Buffers:
     rows: int
     """The most tokens that these views hold."""
     counts: torch.Tensor
-    """Routes to each expert."""
+    """Routes to each expert, in each share of the routes."""
     route_experts: torch.Tensor
     """Each route's local expert, or -1."""
     ranks: torch.Tensor
-    """Each route's place among those of its expert."""
+    """Each route's place among those of its expert and share."""
     sorted_routes: torch.Tensor
     """Routes, grouped by expert. An index into this is a position."""
     tiles: torch.Tensor

@@ -11,6 +11,7 @@ from dsv41_moe.kernels.plans.choice import (
 from dsv41_moe.kernels.plans.geometry import GROUP, PANEL, Geometry, Precision
 from dsv41_moe.kernels.plans.schedule import Schedule
 from dsv41_moe.kernels.plans.scratch import (
+    ROUTE_SHARES,
     chunk_rows,
     launch_limit,
     scratch_bytes,
@@ -21,6 +22,7 @@ __all__ = [
     "GROUP",
     "PANEL",
     "PLAN_NAMES",
+    "ROUTE_SHARES",
     "Geometry",
     "Plan",
     "Precision",

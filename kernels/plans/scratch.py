@@ -7,6 +7,8 @@ from dsv41_moe.kernels.plans.geometry import Geometry
 from dsv41_moe.kernels.refusal import Refusal
 
 ALIGNMENT = 256
+ROUTE_SHARES = 16
+"""A large call's routes are counted in this many parts."""
 
 
 def scratch_regions(geometry: Geometry, rows: int) -> dict[str, slice]:
@@ -14,7 +16,7 @@ def scratch_regions(geometry: Geometry, rows: int) -> dict[str, slice]:
     routes = rows * geometry.top_k
     fp8 = geometry.precision == "fp8"
     sizes = {
-        "counts": 4 * geometry.experts,
+        "counts": 4 * ROUTE_SHARES * geometry.experts,
         "route_experts": 4 * routes,
         "ranks": 4 * routes,
         "sorted_routes": 4 * routes,

@@ -17,7 +17,7 @@ def _stage(name):
 
 def _run(steps, batch):
     for step in steps:
-        step.kernel[step.grid(batch.rows)](*step.values(batch))
+        step.kernel[(step.programs(batch.rows),)](*step.values(batch))
 
 
 def _dirty_buffers(geometry, rows):

@@ -142,7 +142,7 @@ def launches(geometry):
         ours = [_plain(call.args) for call in utils.launch.call_args_list]
         utils.launch.reset_mock()
         for step in launch.steps(layer, buffers, plan, batch.rows):
-            step.compile(batch)[*step.grid(batch.rows), 1](*step.values(batch))
+            step.compile(batch)[step.programs(batch.rows), 1, 1](*step.values(batch))
     return ours, [_plain(call.args) for call in utils.launch.call_args_list]
 
 

@@ -49,7 +49,7 @@ def test_after_the_warm_up_no_plan_row_count_or_input_type_compiles(builds, name
 def test_a_layer_that_differs_in_nothing_baked_shares_every_kernel(builds):
     outcomes = builds["second"].result()
     keys, compiled = outcomes["first"]
-    assert {"grouped_gemm", "_route_token", "_combine"} <= compiled
+    assert {"grouped_gemm", "_route", "_combine"} <= compiled
     assert outcomes["activation"] == (0, set())
     assert outcomes["bias"][0] == keys > 0
 
@@ -66,7 +66,7 @@ def test_a_bound_launch_hands_the_driver_what_triton_itself_would(builds):
 
 
 def test_a_kernel_that_triton_has_instrumented_is_refused_by_name(builds):
-    with pytest.raises(Refusal, match="Triton has instrumented _route_token"):
+    with pytest.raises(Refusal, match="Triton has instrumented _route"):
         builds["instrumented"].result()
 
 

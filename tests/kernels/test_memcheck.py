@@ -19,7 +19,7 @@ from dsv41_moe.kernels.plans import PLAN_NAMES, all_plans, scratch_bytes
 from tests import oracle
 from tests.kernels.helpers import convert
 
-KERNELS = "grouped_gemm|_route_token|_place_routes|_clear_counts|_requantize|_combine"
+KERNELS = "grouped_gemm|_route|_place_routes|_requantize|_combine"
 EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 7, 608, 288, 3
 
 

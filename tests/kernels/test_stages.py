@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from dsv41_moe.kernels.moe.reference import quantize_rows
@@ -39,6 +39,7 @@ def assert_tiles_cover_routes(tables, wanted_experts, tile_tokens):
 
 
 @settings(max_examples=20)
+@example(rows=1400, top_k=13, experts=100, tile_tokens=32, mapped=True, seed=0)  # long shares
 @given(
     rows=st.sampled_from([1, 3, 11, 32, 80]),
     top_k=st.sampled_from([1, 6, 8, 13]),

@@ -19,7 +19,7 @@ from dsv41_moe.kernels.moe.hopper.token_loader import load_tokens
 from dsv41_moe.kernels.moe.hopper.warps import LOADER_WARPS
 from dsv41_moe.kernels.moe.hopper.weight_loader import load_weights
 from dsv41_moe.kernels.moe.stages.ids import ID_ARGUMENTS
-from dsv41_moe.kernels.moe.step import Grid, Step
+from dsv41_moe.kernels.moe.step import Step
 from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Plan
 
@@ -85,10 +85,10 @@ def gemm_step(layer: PackedLayer, buffers: Buffers, plan: Plan, *, gated: bool) 
     biased = weights.bias is not None
     shape = describe(geometry, tiling, plan.tokens, gated=gated, biased=biased)
 
-    def grid(rows: int) -> Grid:
+    def programs(rows: int) -> int:
         routes = rows * geometry.top_k
         tiles = min(routes, geometry.experts + routes // plan.tokens)
-        return min(tiles * shape.blocks, _multiprocessors(device) * tiling.resident), 1
+        return min(tiles * shape.blocks, _multiprocessors(device) * tiling.resident)
 
     source: torch.Tensor | str = "tokens" if gated else buffers.activated
     if plan.sorts and geometry.precision == "fp8":
@@ -110,4 +110,4 @@ def gemm_step(layer: PackedLayer, buffers: Buffers, plan: Plan, *, gated: bool) 
         float(activation.up_offset),
         tuple(vars(shape).items()),
     )
-    return Step(grouped_gemm, grid, arguments, {"maxnreg": mean_registers(shape)})
+    return Step(grouped_gemm, programs, arguments, {"maxnreg": mean_registers(shape)})

@@ -12,7 +12,7 @@ from dsv41_moe.kernels.moe.hopper.gemm import gemm_step
 from dsv41_moe.kernels.moe.stages.combine import combine_step
 from dsv41_moe.kernels.moe.stages.quantize import requantize_step
 from dsv41_moe.kernels.moe.stages.route import route_steps, sort_for
-from dsv41_moe.kernels.moe.step import Grid, Step
+from dsv41_moe.kernels.moe.step import Step
 from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Plan
 from dsv41_moe.kernels.refusal import Refusal
@@ -37,7 +37,7 @@ class Bound(NamedTuple):
     """A step as Triton's C launcher takes it, which spares each call Triton's own Python."""
 
     launch: Callable[..., None]
-    grid: Callable[[int], Grid]
+    programs: Callable[[int], int]
     kernel: tuple[Any, ...]
     """What the launcher takes between the stream and the arguments."""
     arguments: list[Any]
@@ -66,7 +66,7 @@ def _bind(step: Step, batch: Batch) -> Bound:
     )
     arguments = [each.data_ptr() if is_tensor(each) else each for each in step.arguments]
     varying = [(place, name) for place, name in enumerate(arguments) if isinstance(name, str)]
-    return Bound(launcher.launch, step.grid, kernel, arguments, varying)
+    return Bound(launcher.launch, step.programs, kernel, arguments, varying)
 
 
 def run(bound: Iterable[Bound], batch: Batch) -> None:
@@ -87,11 +87,11 @@ def run(bound: Iterable[Bound], batch: Batch) -> None:
         "counters": batch.counters,
     }
     stream = triton.runtime.driver.active.get_current_stream(batch.tokens.get_device())
-    for launch, grid, kernel, arguments, varying in bound:
+    for launch, programs, kernel, arguments, varying in bound:
         values = arguments.copy()
         for place, name in varying:
             values[place] = attributes[name]
-        launch(*grid(rows), 1, stream, *kernel, values)
+        launch(programs(rows), 1, 1, stream, *kernel, values)
 
 
 class Launcher:

@@ -69,4 +69,4 @@ def combine_step(geometry: Geometry, buffers: Buffers) -> Step:
     arguments = *ID_ARGUMENTS, "topk_weights", "out", *reports, buffers.partials, *sizes
     # Left to itself, ptxas saves registers by waiting for one partial sum after another.
     options = {"maxnreg": 32 + 6 * geometry.top_k}
-    return Step(_combine, lambda rows: (rows * programs, 1), arguments, options)
+    return Step(_combine, lambda rows: rows * programs, arguments, options)

@@ -71,7 +71,7 @@ def requantize_step(geometry: Geometry, buffers: Buffers) -> Step:
     tensors = buffers.activated, buffers.activated_fp8, buffers.activated_scales
     return Step(
         _requantize,
-        lambda rows: (ceil_div(rows * top_k, positions), 1),
+        lambda rows: ceil_div(rows * top_k, positions),
         ("rows", *tensors, top_k, width, span, positions),
         {"num_warps": 4 if span <= 2 * _BLOCK_VALUES else 8},
     )

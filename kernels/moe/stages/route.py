@@ -1,8 +1,9 @@
 """Sort routes by expert, cut each expert's run into tiles, and quantise the tokens on the way.
 
-A few routes are sorted in one launch, in which each token's program reads them all. More are
-counted with atomics, and placed by a second launch. The order within an expert then varies from run
-to run, which no result depends on: each token is a column of its own in the GEMMs.
+A few routes are sorted in one launch, in which each token's program reads them all. More are cut
+into shares, each counted with atomics by one program, and are placed by a second launch. The order
+within an expert then varies from run to run, which no result depends on: each token is a column of
+its own in the GEMMs.
 """
 
 from bisect import bisect_left
@@ -17,26 +18,51 @@ from dsv41_moe.kernels.moe.stages.quantize import quantize_block
 from dsv41_moe.kernels.moe.stages.tiles import place
 from dsv41_moe.kernels.moe.step import Step, ceil_div
 from dsv41_moe.kernels.moe.workspace import Buffers
-from dsv41_moe.kernels.plans import Geometry
+from dsv41_moe.kernels.plans import ROUTE_SHARES, Geometry
 
 _COMPARED_ROUTES = (256, 1024)
 """Sizes of the sort in one launch."""
-_PLACED_ROUTES = 256
+_SHARES = tl.constexpr(ROUTE_SHARES)
+_COUNTED_ROUTES = tl.constexpr(1024)
+_PLACED_ROUTES = tl.constexpr(256)
 
 
 @triton.jit
-def _clear_counts(counts: tl.tensor, EXPERTS: tl.constexpr, EXPERT_SPAN: tl.constexpr) -> None:
-    gdc_launch_dependents()
-    gdc_wait()
+def _share_size(routes: tl.tensor) -> tl.tensor:
+    """The routes that one program places are all of one share."""
+    return tl.cdiv(routes, _SHARES * _PLACED_ROUTES) * _PLACED_ROUTES
+
+
+@triton.jit
+def _count_share(
+    lookup: tl.tuple,
+    total: tl.tensor,
+    tables: tl.tuple,
+    EXPERTS: tl.constexpr,
+    EXPERT_SPAN: tl.constexpr,
+) -> None:
+    """A share has counts of its own, which no launch has to clear beforehand."""
+    route_experts, counts, ranks = tables
+    counts += tl.program_id(0) * EXPERTS
     every = tl.arange(0, EXPERT_SPAN)
     tl.store(counts + every, 0, every < EXPERTS)
+    tl.debug_barrier()
+    first = tl.program_id(0) * _share_size(total)
+    end = tl.minimum(first + _share_size(total), total)
+    while first < end:
+        routes = first + tl.arange(0, _COUNTED_ROUTES)
+        experts, _ = local_experts(lookup, routes, routes < end, EXPERTS)
+        rank = tl.atomic_add(counts + experts, 1, experts >= 0, sem="relaxed")
+        tl.store(ranks + routes, rank, routes < end)
+        tl.store(route_experts + routes, experts, routes < end)
+        first += _COUNTED_ROUTES
 
 
 @triton.jit(
     do_not_specialize=["rows", "map_size", "tile_bits"],
     do_not_specialize_on_alignment=["topk_ids", "expert_map"],
 )
-def _route_token(
+def _route(
     rows: tl.tensor,
     tokens: tl.tensor,
     topk_ids: tl.tensor,
@@ -59,29 +85,26 @@ def _route_token(
     HIDDEN: tl.constexpr,
     HIDDEN_SPAN: tl.constexpr,
 ) -> None:
-    """Programs (token, 0) route a token, and programs (token, 1) quantise it."""
+    """The first programs take a token's routes or a share. Each of the rest quantises a token."""
     gdc_wait()
     gdc_launch_dependents()
-    token = tl.program_id(0)
-    if tl.program_id(1) == 0:
-        routes = token * TOP_K + tl.arange(0, SLOTS)
-        live = tl.arange(0, SLOTS) < TOP_K
-        experts, _ = local_experts((topk_ids, expert_map, map_size), routes, live, EXPERTS)
-        if COMPARED:
-            others = tl.arange(0, COMPARED)
-            present = others < rows * TOP_K
-            theirs, _bad = local_experts((topk_ids, expert_map, map_size), others, present, EXPERTS)
-            tallies = tl.histogram(tl.maximum(theirs, 0), EXPERT_SPAN, theirs >= 0)
-            ahead = (theirs[None, :] == experts[:, None]) & (others[None, :] < routes[:, None])
-            rank = tl.sum(ahead.to(tl.int32), 1)
-            place(routes, experts, rank, tallies, (sorted_routes, tiles, ledger), tile_bits)
-        else:
-            rank = tl.atomic_add(counts + experts, 1, experts >= 0, sem="relaxed")
-            tl.store(ranks + routes, rank, live)
-            tl.store(route_experts + routes, experts, live)
-    elif tokens_fp8 is not None:
-        row = token + tl.arange(0, 1)
-        quantize_block(tokens, tokens_fp8, token_scales, row, row >= 0, HIDDEN, HIDDEN_SPAN)
+    lookup = topk_ids, expert_map, map_size
+    token = tl.program_id(0) - (rows if COMPARED else _SHARES)
+    if token >= 0:
+        if tokens_fp8 is not None:
+            row = token + tl.arange(0, 1)
+            quantize_block(tokens, tokens_fp8, token_scales, row, row >= 0, HIDDEN, HIDDEN_SPAN)
+    elif COMPARED:
+        routes = tl.program_id(0) * TOP_K + tl.arange(0, SLOTS)
+        experts, _ = local_experts(lookup, routes, tl.arange(0, SLOTS) < TOP_K, EXPERTS)
+        others = tl.arange(0, COMPARED)
+        theirs, _bad = local_experts(lookup, others, others < rows * TOP_K, EXPERTS)
+        tallies = tl.histogram(tl.maximum(theirs, 0), EXPERT_SPAN, theirs >= 0)
+        ahead = (theirs[None, :] == experts[:, None]) & (others[None, :] < routes[:, None])
+        rank = tl.sum(ahead.to(tl.int32), 1)
+        place(routes, experts, rank, tallies, (sorted_routes, tiles, ledger), tile_bits)
+    else:
+        _count_share(lookup, rows * TOP_K, (route_experts, counts, ranks), EXPERTS, EXPERT_SPAN)
 
 
 @triton.jit(do_not_specialize=["rows", "tile_bits"])
@@ -97,16 +120,21 @@ def _place_routes(
     EXPERTS: tl.constexpr,
     EXPERT_SPAN: tl.constexpr,
     TOP_K: tl.constexpr,
-    ROUTES: tl.constexpr,
 ) -> None:
     gdc_launch_dependents()
     gdc_wait()
-    routes = tl.program_id(0) * ROUTES + tl.arange(0, ROUTES)
+    routes = tl.program_id(0) * _PLACED_ROUTES + tl.arange(0, _PLACED_ROUTES)
     live = routes < rows * TOP_K
     experts = tl.load(route_experts + routes, live, -1)
     rank = tl.load(ranks + routes, live, 0)
     every = tl.arange(0, EXPERT_SPAN)
-    tallies = tl.load(counts + every, every < EXPERTS, 0)
+    own = tl.program_id(0) * _PLACED_ROUTES // _share_size(rows * TOP_K)
+    tallies, earlier = tl.zeros_like(every), tl.zeros_like(every)
+    for share in tl.static_range(_SHARES):
+        counted = tl.load(counts + share * EXPERTS + every, every < EXPERTS, 0)
+        tallies += counted
+        earlier += tl.where(share < own, counted, 0)
+    rank += tl.gather(earlier, tl.maximum(experts, 0), 0)
     place(routes, experts, rank, tallies, (sorted_routes, tiles, ledger), tile_bits)
 
 
@@ -125,7 +153,6 @@ def route_steps(geometry: Geometry, buffers: Buffers, tokens: int, sort: int) ->
     """Fill the routing tables."""
     compared, top_k = (*_COMPARED_ROUTES, 0)[sort], geometry.top_k
     fp8 = geometry.precision == "fp8"
-    experts = geometry.experts, max(32, triton.next_power_of_2(geometry.experts))
     common = (
         buffers.route_experts,
         buffers.counts,
@@ -134,12 +161,13 @@ def route_steps(geometry: Geometry, buffers: Buffers, tokens: int, sort: int) ->
         buffers.tiles,
         buffers.ledger,
         tokens.bit_length() - 1,
-        *experts,
+        geometry.experts,
+        max(32, triton.next_power_of_2(geometry.experts)),
         top_k,
     )
-    by_token = Step(
-        _route_token,
-        lambda rows: (rows, 2 if fp8 else 1),
+    first = Step(
+        _route,
+        lambda rows: (rows if compared else ROUTE_SHARES) + fp8 * rows,
         (
             "rows",
             "tokens",
@@ -154,14 +182,9 @@ def route_steps(geometry: Geometry, buffers: Buffers, tokens: int, sort: int) ->
         {"num_warps": 8 if compared or geometry.hidden > 8192 else 4},
     )
     if compared:
-        return [by_token]
+        return [first]
+    placed = _PLACED_ROUTES.value
     return [
-        Step(_clear_counts, lambda _: (1, 1), (buffers.counts, *experts), {}),
-        by_token,
-        Step(
-            _place_routes,
-            lambda rows: (ceil_div(rows * top_k, _PLACED_ROUTES), 1),
-            ("rows", *common, _PLACED_ROUTES),
-            {},
-        ),
+        first,
+        Step(_place_routes, lambda rows: ceil_div(rows * top_k, placed), ("rows", *common), {}),
     ]
