@@ -29,7 +29,9 @@ class Buffers:
     tiles: torch.Tensor
     """Runs of positions that are multiplied together."""
     ledger: torch.Tensor
-    """The count of tiles, and of the claims that each GEMM's programs have drawn."""
+    """The count of tiles, of the claims that each GEMM's programs have drawn, and of positions."""
+    progress: torch.Tensor
+    """A word for each position, which `stages.progress` describes."""
     tokens_fp8: torch.Tensor
     token_scales: torch.Tensor
     activated: torch.Tensor

@@ -10,8 +10,10 @@ from dsv41_moe.kernels.plans import Geometry
 
 
 def _stage(name):
+    """Launches do not overlap here, so nothing has to wait."""
     module = import_module(f"dsv41_moe.kernels.moe.stages.{name}")
-    module.gdc_wait = module.gdc_launch_dependents = lambda: None  # launches do not overlap here
+    for wait in ("gdc_wait", "gdc_launch_dependents", "await_progress", "outlast_earlier_launches"):
+        setattr(module, wait, lambda *_: None)
     return module
 
 
@@ -32,10 +34,11 @@ def route(geometry, x, ids, expert_map, tile_tokens):
     stage = _stage("route")
     steps = stage.route_steps(geometry, buffers, tile_tokens, stage.sort_for(ids.numel()))
     _run(steps, Batch(x, ids, ids.float(), expert_map, x, fault, None))
-    tile_count, *drawn = buffers.ledger[:3].tolist()
+    tile_count, *drawn, served = buffers.ledger.tolist()
     return {
         "tiles": buffers.tiles[:tile_count].tolist(),
         "drawn": drawn,
+        "progress": buffers.progress[:served].tolist(),
         "sorted_routes": buffers.sorted_routes.tolist(),
         "tokens": buffers.tokens_fp8.float().tolist(),
         "scales": buffers.token_scales.tolist(),
@@ -48,10 +51,12 @@ def quantize(rows):
     buffers, fault = _dirty_buffers(geometry, len(rows))
     buffers.activated[: rows.numel()] = rows.flatten()
     buffers.activated_scales.zero_()
+    buffers.progress.zero_()
+    buffers.ledger[3] = len(rows) - 1
     step = _stage("quantize").requantize_step(geometry, buffers)
     _run([step], Batch(rows[:-1], None, None, None, None, fault, None))
     values = buffers.activated_fp8[: rows.numel()].float().view_as(rows)
-    return values, buffers.activated_scales[: len(rows)].clone()
+    return values, buffers.activated_scales[: len(rows)].clone(), buffers.progress.tolist()
 
 
 def combine(geometry, partials, ids, weights):

@@ -36,6 +36,7 @@ def assert_tiles_cover_routes(tables, wanted_experts, tile_tokens):
     )
     assert all(map(all, sizes.values())), "an empty tile would end a program"
     assert tables["drawn"] == [0, 0]
+    assert tables["progress"] == [0] * len(tiled)
 
 
 @settings(max_examples=20)
@@ -83,11 +84,12 @@ def test_a_rows_scale_is_the_smallest_power_of_two_that_fits(interpret):
     wanted = [1.0, 2.0, 2**-8, 2**-8, 2.0**120, 2**-126, 2**-126, torch.nan, torch.nan]
     rows = torch.zeros(len(peaks) + 1, 96, dtype=torch.bfloat16)
     rows[:, 77] = torch.tensor([*peaks, 1.0])
-    values, scales = interpret(interpreted.quantize, rows)
+    values, scales, progress = interpret(interpreted.quantize, rows)
     for got in (scales[:-1], quantize_rows(rows[:-1])[1].flatten()):
         torch.testing.assert_close(got, torch.tensor(wanted), rtol=0, atol=0, equal_nan=True)
     assert values[:4, 77].tolist() == [448, 224, -448, 256]
     assert scales[-1] == 0, "a row past the count was written"
+    assert progress[: len(rows)] == [1] * len(peaks) + [0]
 
 
 @pytest.mark.parametrize(("absent", "word"), [(-1, 0), (-2, 3 * 256 + 1), (9, 3 * 256 + 1)])

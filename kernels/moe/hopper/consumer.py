@@ -13,7 +13,8 @@ from dsv41_moe.kernels.moe.hopper.board import NARROWEST, Board, Job, take_job
 from dsv41_moe.kernels.moe.hopper.channel import Turn, first_turn, receive, release
 from dsv41_moe.kernels.moe.hopper.decode import decode, fetch
 from dsv41_moe.kernels.moe.hopper.epilogue import finish_panel
-from dsv41_moe.kernels.moe.hopper.warps import leave
+from dsv41_moe.kernels.moe.hopper.warps import along, leave
+from dsv41_moe.kernels.moe.stages.progress import advance
 
 
 @gluon.constexpr_function
@@ -112,6 +113,10 @@ def consume(board: Board, outputs: gl.tuple, WHICH: gl.constexpr, SHAPE: gl.cons
                 turn = release(board.steps, turn)
         else:
             turn = _run_job(board, (notes, turn), outputs, job, PANEL, SHAPE.tokens, SHAPE)
+            if SHAPE.gated and SHAPE.overlaps:
+                members = gl.arange(0, 128, along(1, 4))
+                done = gl.minimum(SHAPE.all_panels - job.block * SHAPE.panels - PANEL, SHAPE.share)
+                advance(outputs[2] + job.first + members, done, members < job.size)
         notes = release(board.jobs, notes)
         job = take_job(board, notes)
     leave()

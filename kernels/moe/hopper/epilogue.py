@@ -41,7 +41,7 @@ def finish_panel(
     SHAPE: gl.constexpr,
 ) -> None:
     """The gated form writes by position, and the other by route."""
-    target, activation = outputs
+    target, activation, _ = outputs
     size, block, first = job
     TOKENS: gl.constexpr = total.shape[1]
     WRITTEN: gl.constexpr = 32 if SHAPE.gated else 64
@@ -70,4 +70,6 @@ def finish_panel(
     mask = (members < size)[None, :]
     if SHAPE.blocks * SHAPE.panels * WRITTEN > SHAPE.outputs:
         mask &= features < SHAPE.outputs
-    gl.store(target + rows[None, :] * SHAPE.outputs + features, results, mask)
+    # Partial sums stay in L2 while weights stream past, until the last stage reads them.
+    KEEP: gl.constexpr = "" if SHAPE.gated else "evict_last"
+    gl.store(target + rows[None, :] * SHAPE.outputs + features, results, mask, eviction_policy=KEEP)

@@ -43,6 +43,7 @@ def grouped_gemm(
     sorted_routes: gl.tensor,
     tiles: gl.tensor,
     ledger: gl.tensor,
+    progress: gl.tensor,
     limit: gl.tensor,
     alpha: gl.tensor,
     up_offset: gl.tensor,
@@ -52,8 +53,8 @@ def grouped_gemm(
     pairs = residuals if SHAPE.bits == 8 else residuals.to(gl.pointer_type(gl.uint16))
     board = open_board(pairs, bias, SHAPE)
     weights = (codes.to(gl.pointer_type(gl.int32)), pairs, exponents, bias)
-    outputs = (target, (limit, alpha, up_offset))
-    tables, inputs = (tiles, ledger), (source, scales, sorted_routes)
+    outputs = (target, (limit, alpha, up_offset), progress)
+    tables, inputs = (tiles, ledger), (source, scales, sorted_routes, progress)
     OTHERS: gl.constexpr = SHAPE.consumers - 1
     QUANTIZES: gl.constexpr = source.dtype.element_ty.primitive_bitwidth > SHAPE.bits
     gl.warp_specialize(
@@ -105,6 +106,7 @@ def gemm_step(layer: PackedLayer, buffers: Buffers, plan: Plan, *, gated: bool) 
         buffers.sorted_routes,
         buffers.tiles,
         buffers.ledger,
+        buffers.progress,
         activation.bound,
         float(activation.alpha),
         float(activation.up_offset),

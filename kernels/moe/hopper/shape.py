@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from dsv41_moe.kernels.moe.stages.progress import when_activated
 from dsv41_moe.kernels.moe.step import ceil_div
 from dsv41_moe.kernels.plans import GROUP, PANEL, Geometry, Tiling
 
@@ -26,6 +27,10 @@ class Shape:
     gated: bool
     biased: bool
     sorted: bool
+    overlaps: bool
+    """The second GEMM waits for each tile's positions, and not for a whole launch."""
+    ready: int
+    """The progress of a position that it may read."""
     experts: int
     top_k: int
     inputs: int
@@ -104,6 +109,9 @@ def describe(
         gated=gated,
         biased=biased,
         sorted=sort,
+        # In bf16 there is no quantiser to hide, and wider tiles lose more than they gain.
+        overlaps=sort and (bits == 8 or tokens == _NARROWEST_WGMMA),
+        ready=when_activated(geometry) + (bits == 8),
         experts=geometry.experts,
         top_k=geometry.top_k,
         inputs=inputs,

@@ -8,6 +8,7 @@ from triton.language.extra.cuda import gdc_wait
 from dsv41_moe.kernels.moe.hopper.board import NARROWEST, Board, Job, take_job
 from dsv41_moe.kernels.moe.hopper.channel import Turn, acquire, after, first_turn, publish_copies
 from dsv41_moe.kernels.moe.hopper.warps import LOADER_WARPS, along, leave, opaque
+from dsv41_moe.kernels.moe.stages.progress import await_progress, outlast_earlier_launches
 
 
 @gluon.constexpr_function
@@ -34,7 +35,7 @@ def _source_rows(
 def _note(
     board: Board, slot: gl.tensor, inputs: gl.tuple, rows: gl.tensor, SHAPE: gl.constexpr
 ) -> None:
-    _, scales, sorted_routes = inputs
+    scales, sorted_routes = inputs[1:3]
     if SHAPE.sorted and not SHAPE.gated:
         async_copy.async_load(board.routes.index(slot), sorted_routes + rows)
     if SHAPE.bits == 8:
@@ -56,7 +57,7 @@ def _copy_tile(
     if TOKENS > NARROWEST and job.size <= TOKENS // 2:
         turn = _copy_tile(board, turns, inputs, job, noted, TOKENS // 2, SHAPE)
     else:
-        source, _, sorted_routes = inputs
+        source, sorted_routes = inputs[0], inputs[2]
         WIDTH: gl.constexpr = 32 * SHAPE.groups
         COPY: gl.constexpr = _copy_layout(WIDTH, SHAPE.bits)
         rows = _source_rows(
@@ -81,11 +82,15 @@ def _copy_tile(
 def load_tokens(board: Board, inputs: gl.tuple, SHAPE: gl.constexpr) -> None:
     """A ring of whole jobs already has the tokens of a tile that has been once round it."""
     members = gl.arange(0, SHAPE.tokens, along(1, LOADER_WARPS))
-    gdc_wait()  # even with no job, this kernel must not end before the one before it
+    FOLLOWS: gl.constexpr = SHAPE.overlaps and not SHAPE.gated
+    if not FOLLOWS:
+        gdc_wait()  # even with no job, this kernel must not end before the one before it
     notes, turn, repeats = first_turn(), first_turn(), 0
     job = take_job(board, notes)
     while job.size > 0:
         rows = _source_rows(inputs[2], job, members, SHAPE)
+        if FOLLOWS and repeats == 0:
+            await_progress(inputs[3] + rows, SHAPE.ready)
         if SHAPE.stages % SHAPE.steps == 0 and repeats >= SHAPE.stages // SHAPE.steps:
             _note(board, notes.slot, inputs, rows, SHAPE)
             for _ in range(opaque(SHAPE.steps)):
@@ -96,4 +101,6 @@ def load_tokens(board: Board, inputs: gl.tuple, SHAPE: gl.constexpr) -> None:
         notes, first = after(board.jobs, notes), job.first
         job = take_job(board, notes)
         repeats = gl.where(job.first == first, repeats + 1, 0)
+    if FOLLOWS:
+        outlast_earlier_launches()
     leave()

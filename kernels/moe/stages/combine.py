@@ -56,7 +56,8 @@ def _combine(
     gdc_wait()
     total = tl.zeros([COLUMNS], tl.float32)
     for slot in tl.static_range(TOP_K):
-        partial = tl.load(partials + (first + slot) * HIDDEN + columns, inside & served[slot], 0.0)
+        source = partials + (first + slot) * HIDDEN + columns
+        partial = tl.load(source, inside & served[slot], 0.0, eviction_policy="evict_first")
         total = tl.fma(tl.where(served[slot], factors[slot], 0.0), partial.to(tl.float32), total)
     tl.store(out + token * HIDDEN + columns, total.to(tl.bfloat16), inside)
 

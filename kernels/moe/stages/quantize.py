@@ -2,8 +2,14 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents
 
+from dsv41_moe.kernels.moe.stages.progress import (
+    advance,
+    await_progress,
+    outlast_earlier_launches,
+    when_activated,
+)
 from dsv41_moe.kernels.moe.step import Step, ceil_div
 from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Geometry
@@ -46,21 +52,26 @@ def quantize_block(
     tl.store(scales + rows, scale, live)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _requantize(
-    rows: tl.tensor,
     source: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    TOP_K: tl.constexpr,
+    ledger: tl.tensor,
+    progress: tl.tensor,
+    ACTIVATED: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> None:
     gdc_launch_dependents()
-    gdc_wait()
     positions = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)
-    quantize_block(source, values, scales, positions, positions < rows * TOP_K, WIDTH, SPAN)
+    served = tl.load(ledger + 3, volatile=True)
+    if tl.program_id(0) * POSITIONS < served:
+        await_progress(progress + tl.minimum(positions, served - 1), ACTIVATED)
+        quantize_block(source, values, scales, positions, positions < served, WIDTH, SPAN)
+        advance(progress + positions, 1, positions < served)
+    outlast_earlier_launches()
 
 
 def requantize_step(geometry: Geometry, buffers: Buffers) -> Step:
@@ -68,10 +79,11 @@ def requantize_step(geometry: Geometry, buffers: Buffers) -> Step:
     top_k, width = geometry.top_k, geometry.intermediate
     span = triton.next_power_of_2(width)
     positions = max(1, _BLOCK_VALUES // span)
+    sizes = width, span, positions
     tensors = buffers.activated, buffers.activated_fp8, buffers.activated_scales
     return Step(
         _requantize,
         lambda rows: ceil_div(rows * top_k, positions),
-        ("rows", *tensors, top_k, width, span, positions),
+        (*tensors, buffers.ledger, buffers.progress, when_activated(geometry), *sizes),
         {"num_warps": 4 if span <= 2 * _BLOCK_VALUES else 8},
     )

@@ -33,7 +33,7 @@ def place(
 
     A tile holds up to `2**tile_bits` of them.
     """
-    sorted_routes, tiles, ledger = tables
+    sorted_routes, tiles, ledger, progress = tables
     served = experts >= 0
     experts = tl.maximum(experts, 0)
     tile_tokens = 1 << tile_bits
@@ -44,6 +44,7 @@ def place(
     starts = tl.gather(ends - both, experts, 0)
     positions = starts.to(tl.int32) + ranks
     tl.store(sorted_routes + positions, routes, served)
+    tl.store(progress + positions, 0, served)
     sizes = tl.minimum(tl.gather(counts, experts, 0) - ranks, tile_tokens)
     tl.store(
         tiles + (starts >> 32) + (ranks >> tile_bits),
@@ -53,3 +54,4 @@ def place(
     if tl.program_id(0) == 0:
         from_end = counts.shape[0] - 1 - tl.arange(0, counts.shape[0])
         tl.store(ledger + from_end, tl.where(from_end == 0, ends >> 32, 0), from_end < 3)
+        tl.store(ledger + 3 + from_end, ends.to(tl.int32), from_end == 0)
