@@ -66,7 +66,7 @@ def test_a_bound_launch_hands_the_driver_what_triton_itself_would(builds):
 
 
 def test_a_kernel_that_triton_has_instrumented_is_refused_by_name(builds):
-    with pytest.raises(Refusal, match="Triton has instrumented _route"):
+    with pytest.raises(Refusal, match=r"Triton has instrumented _route\."):
         builds["instrumented"].result()
 
 

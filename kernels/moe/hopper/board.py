@@ -1,4 +1,4 @@
-"""The shared memory of a program, through which its loaders feed its consumers."""
+"""A program's shared memory, through which its loaders feed its consumers, and its two ends."""
 
 from typing import NamedTuple
 
@@ -29,6 +29,23 @@ class Job(NamedTuple):
     block: gl.tensor
     first: gl.tensor
     """The tile's position."""
+
+
+class Inputs(NamedTuple):
+    """What the loader of tokens reads in global memory."""
+
+    source: gl.tensor
+    scales: gl.tensor
+    sorted_routes: gl.tensor
+    progress: gl.tensor
+
+
+class Outputs(NamedTuple):
+    """Where the consumers write, and the activation's limit, alpha and offset."""
+
+    target: gl.tensor
+    activation: gl.tuple
+    progress: gl.tensor
 
 
 class Board(NamedTuple):

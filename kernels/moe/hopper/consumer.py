@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from dsv41_moe.kernels.moe.hopper.board import NARROWEST, Board, Job, take_job
+from dsv41_moe.kernels.moe.hopper.board import NARROWEST, Board, Job, Outputs, take_job
 from dsv41_moe.kernels.moe.hopper.channel import Turn, first_turn, receive, release
 from dsv41_moe.kernels.moe.hopper.decode import decode, fetch
 from dsv41_moe.kernels.moe.hopper.epilogue import finish_panel
@@ -74,7 +74,7 @@ def _step(
 def _run_job(
     board: Board,
     turns: gl.tuple,
-    outputs: gl.tuple,
+    outputs: Outputs,
     job: Job,
     panel: gl.tensor,
     TOKENS: gl.constexpr,
@@ -100,7 +100,7 @@ def _run_job(
 
 
 @gluon.jit
-def consume(board: Board, outputs: gl.tuple, WHICH: gl.constexpr, SHAPE: gl.constexpr) -> None:
+def consume(board: Board, outputs: Outputs, WHICH: gl.constexpr, SHAPE: gl.constexpr) -> None:
     """Take one consumer's share of the panels of each job. An expert's last block may have none."""
     PANEL: gl.constexpr = WHICH * SHAPE.share
     MAY_IDLE: gl.constexpr = PANEL > (SHAPE.all_panels - 1) % SHAPE.panels
@@ -116,7 +116,7 @@ def consume(board: Board, outputs: gl.tuple, WHICH: gl.constexpr, SHAPE: gl.cons
             if SHAPE.gated and SHAPE.overlaps:
                 members = gl.arange(0, 128, along(1, 4))
                 done = gl.minimum(SHAPE.all_panels - job.block * SHAPE.panels - PANEL, SHAPE.share)
-                advance(outputs[2] + job.first + members, done, members < job.size)
+                advance(outputs.progress + job.first + members, done, members < job.size)
         notes = release(board.jobs, notes)
         job = take_job(board, notes)
     leave()

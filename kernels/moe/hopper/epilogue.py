@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import PropagateNan
 
-from dsv41_moe.kernels.moe.hopper.board import Board, Job
+from dsv41_moe.kernels.moe.hopper.board import Board, Job, Outputs
 
 _KEEP_NAN = gl.constexpr(PropagateNan.ALL)
 _LOG2_E = gl.constexpr(1.4426950408889634)
@@ -35,7 +35,7 @@ def finish_panel(
     total: gl.tensor,
     board: Board,
     notes: gl.tensor,
-    outputs: gl.tuple,
+    outputs: Outputs,
     job: Job,
     panel: gl.tensor,
     SHAPE: gl.constexpr,

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from dsv41_moe.kernels.moe.call import PackedLayer
-from dsv41_moe.kernels.moe.hopper.board import open_board
+from dsv41_moe.kernels.moe.hopper.board import Inputs, Outputs, open_board
 from dsv41_moe.kernels.moe.hopper.consumer import consume
 from dsv41_moe.kernels.moe.hopper.row_loader import quantize_rows
 from dsv41_moe.kernels.moe.hopper.shape import constants, describe, mean_registers
@@ -53,8 +53,8 @@ def grouped_gemm(
     pairs = residuals if SHAPE.bits == 8 else residuals.to(gl.pointer_type(gl.uint16))
     board = open_board(pairs, bias, SHAPE)
     weights = (codes.to(gl.pointer_type(gl.int32)), pairs, exponents, bias)
-    outputs = (target, (limit, alpha, up_offset), progress)
-    tables, inputs = (tiles, ledger), (source, scales, sorted_routes, progress)
+    outputs = Outputs(target, (limit, alpha, up_offset), progress)
+    tables, inputs = (tiles, ledger), Inputs(source, scales, sorted_routes, progress)
     OTHERS: gl.constexpr = SHAPE.consumers - 1
     QUANTIZES: gl.constexpr = source.dtype.element_ty.primitive_bitwidth > SHAPE.bits
     gl.warp_specialize(

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_wait
 
-from dsv41_moe.kernels.moe.hopper.board import FLAT, Board, take_job
+from dsv41_moe.kernels.moe.hopper.board import FLAT, Board, Inputs, take_job
 from dsv41_moe.kernels.moe.hopper.channel import acquire, after, first_turn, publish
 from dsv41_moe.kernels.moe.hopper.warps import LOADER_THREADS, LOADER_WARPS, along, copy_run, leave
 from dsv41_moe.kernels.moe.stages.quantize import magnitudes, row_scale
@@ -49,7 +49,7 @@ def _stage(
 
 
 @gluon.jit
-def quantize_rows(board: Board, inputs: gl.tuple, SHAPE: gl.constexpr) -> None:
+def quantize_rows(board: Board, inputs: Inputs, SHAPE: gl.constexpr) -> None:
     WIDTH: gl.constexpr = 32 * SHAPE.groups
     LAYOUT: gl.constexpr = _layout(WIDTH)
     ROUTES: gl.constexpr = SHAPE.top_k if SHAPE.gated else 1
@@ -58,12 +58,12 @@ def quantize_rows(board: Board, inputs: gl.tuple, SHAPE: gl.constexpr) -> None:
     # The likely row is asked for ahead of the job, or it would queue behind the weights.
     row = gl.program_id(0) // SHAPE.blocks // ROUTES
     gdc_wait()
-    scale, inverse = _stage(staged, inputs[0], row, SHAPE)
+    scale, inverse = _stage(staged, inputs.source, row, SHAPE)
     job = take_job(board, notes)
     while job.size > 0:
         if job.first // ROUTES != row:
             row = job.first // ROUTES
-            scale, inverse = _stage(staged, inputs[0], row, SHAPE)
+            scale, inverse = _stage(staged, inputs.source, row, SHAPE)
         scales = gl.full([SHAPE.tokens], scale, gl.float32, along(1, LOADER_WARPS))
         board.scales.index(notes.slot).store(scales)
         for step in range(SHAPE.steps):

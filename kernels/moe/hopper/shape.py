@@ -85,7 +85,7 @@ def describe(
     inputs, outputs = widths if gated else reversed(widths)
     sort, tokens = tokens > 1, max(tokens, _NARROWEST_WGMMA)
     bits = 8 if geometry.precision == "fp8" else 16
-    all_panels = ceil_div(2 * outputs if gated else outputs, PANEL)
+    all_panels = when_activated(geometry) if gated else ceil_div(outputs, PANEL)
     panels, steps = tiling.consumers * tiling.share, ceil_div(inputs, tiling.depth)
 
     stage = tiling.depth * (panels * PANEL + tokens * bits // 4) // 2

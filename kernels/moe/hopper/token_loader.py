@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_wait
 
-from dsv41_moe.kernels.moe.hopper.board import NARROWEST, Board, Job, take_job
+from dsv41_moe.kernels.moe.hopper.board import NARROWEST, Board, Inputs, Job, take_job
 from dsv41_moe.kernels.moe.hopper.channel import Turn, acquire, after, first_turn, publish_copies
 from dsv41_moe.kernels.moe.hopper.warps import LOADER_WARPS, along, leave, opaque
 from dsv41_moe.kernels.moe.stages.progress import await_progress, outlast_earlier_launches
@@ -33,20 +33,19 @@ def _source_rows(
 
 @gluon.jit
 def _note(
-    board: Board, slot: gl.tensor, inputs: gl.tuple, rows: gl.tensor, SHAPE: gl.constexpr
+    board: Board, slot: gl.tensor, inputs: Inputs, rows: gl.tensor, SHAPE: gl.constexpr
 ) -> None:
-    scales, sorted_routes = inputs[1:3]
     if SHAPE.sorted and not SHAPE.gated:
-        async_copy.async_load(board.routes.index(slot), sorted_routes + rows)
+        async_copy.async_load(board.routes.index(slot), inputs.sorted_routes + rows)
     if SHAPE.bits == 8:
-        async_copy.async_load(board.scales.index(slot), scales + rows)
+        async_copy.async_load(board.scales.index(slot), inputs.scales + rows)
 
 
 @gluon.jit
 def _copy_tile(
     board: Board,
     turns: gl.tuple,
-    inputs: gl.tuple,
+    inputs: Inputs,
     job: Job,
     noted: gl.tensor,
     TOKENS: gl.constexpr,
@@ -57,11 +56,10 @@ def _copy_tile(
     if TOKENS > NARROWEST and job.size <= TOKENS // 2:
         turn = _copy_tile(board, turns, inputs, job, noted, TOKENS // 2, SHAPE)
     else:
-        source, sorted_routes = inputs[0], inputs[2]
         WIDTH: gl.constexpr = 32 * SHAPE.groups
         COPY: gl.constexpr = _copy_layout(WIDTH, SHAPE.bits)
         rows = _source_rows(
-            sorted_routes, job, gl.arange(0, TOKENS, gl.SliceLayout(1, COPY)), SHAPE
+            inputs.sorted_routes, job, gl.arange(0, TOKENS, gl.SliceLayout(1, COPY)), SHAPE
         )
         _note(board, slot, inputs, noted, SHAPE)
         starts = (rows * SHAPE.inputs).to(gl.uint32)[:, None]
@@ -70,7 +68,7 @@ def _copy_tile(
             acquire(board.steps, turn)
             async_copy.async_load(
                 board.tokens.index(turn.slot).slice(0, TOKENS),
-                source + columns + starts,
+                inputs.source + columns + starts,
                 columns < SHAPE.inputs if SHAPE.inputs % WIDTH else None,
                 cache_modifier=".cg",
             )
@@ -79,7 +77,7 @@ def _copy_tile(
 
 
 @gluon.jit
-def load_tokens(board: Board, inputs: gl.tuple, SHAPE: gl.constexpr) -> None:
+def load_tokens(board: Board, inputs: Inputs, SHAPE: gl.constexpr) -> None:
     """A ring of whole jobs already has the tokens of a tile that has been once round it."""
     members = gl.arange(0, SHAPE.tokens, along(1, LOADER_WARPS))
     FOLLOWS: gl.constexpr = SHAPE.overlaps and not SHAPE.gated
@@ -88,9 +86,9 @@ def load_tokens(board: Board, inputs: gl.tuple, SHAPE: gl.constexpr) -> None:
     notes, turn, repeats = first_turn(), first_turn(), 0
     job = take_job(board, notes)
     while job.size > 0:
-        rows = _source_rows(inputs[2], job, members, SHAPE)
+        rows = _source_rows(inputs.sorted_routes, job, members, SHAPE)
         if FOLLOWS and repeats == 0:
-            await_progress(inputs[3] + rows, SHAPE.ready)
+            await_progress(inputs.progress + rows, SHAPE.ready)
         if SHAPE.stages % SHAPE.steps == 0 and repeats >= SHAPE.stages // SHAPE.steps:
             _note(board, notes.slot, inputs, rows, SHAPE)
             for _ in range(opaque(SHAPE.steps)):

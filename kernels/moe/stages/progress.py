@@ -22,7 +22,7 @@ _SPIN = tl.constexpr("""{
 
 
 def when_activated(geometry: Geometry) -> int:
-    """A position's progress once the first GEMM is done with it."""
+    """A position's progress once the first GEMM is done with it: that GEMM's count of panels."""
     return ceil_div(2 * geometry.intermediate, PANEL)
 
 
