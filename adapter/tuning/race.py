@@ -20,7 +20,7 @@ _GIVE_UP = 1.3
 """A plan that takes this many times as long as the best is timed no further."""
 _MOST_TILES = 4
 """A plan that cuts an average expert's tokens into more is not raced."""
-_MARGIN = 1.02
+_MARGIN = 1.01
 """By which a plan must beat the built-in choice, so that noise decides nothing."""
 
 

@@ -13,10 +13,9 @@ from dsv41_moe.kernels.moe.activation import Activation
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
 from dsv41_moe.kernels.moe.checkpoint import Checkpoint
 from dsv41_moe.kernels.moe.mxfp4 import SCALE_BIAS
-from dsv41_moe.kernels.plans import GROUP, Plan
+from dsv41_moe.kernels.plans import GROUP, NARROWEST, Plan
 from dsv41_moe.kernels.refusal import Refusal
 
-_NARROWEST = 16
 # With these, no sum needs more than the 13 bits that FP8 tensor cores keep, at any width.
 _ZERO_OR_ONE = 0xAA
 _INPUTS_IN_A_ROW = 4
@@ -71,7 +70,8 @@ def self_test(
     call = _call(layer, like, min(most_rows, max(plan.tokens for plan in plans)), generator)
     wanted = reference.run(small, call).sum.clone()
     for plan in plans:
-        widths = {max(plan.tokens >> shift, min(plan.tokens, _NARROWEST)) for shift in range(4)}
+        halves = (plan.tokens >> shift for shift in range(plan.tokens.bit_length()))
+        widths = {plan.tokens, *(width for width in halves if width >= NARROWEST)}
         for rows in sorted(min(width, len(wanted)) for width in widths):
             part = call.chunk(0, rows)
             part.out.fill_(torch.nan)

@@ -1,6 +1,7 @@
 """Plans, launch limits and scratch sizes: plain arithmetic, with no torch or Triton."""
 
 from dsv41_moe.kernels.plans.choice import (
+    NARROWEST,
     PLAN_NAMES,
     Plan,
     Tiling,
@@ -20,6 +21,7 @@ from dsv41_moe.kernels.plans.scratch import (
 
 __all__ = [
     "GROUP",
+    "NARROWEST",
     "PANEL",
     "PLAN_NAMES",
     "ROUTE_SHARES",

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
 
-from dsv41_moe.kernels.plans.geometry import Geometry, Precision
+from dsv41_moe.kernels.plans.geometry import PANEL, Geometry, Precision
 from dsv41_moe.kernels.refusal import Refusal
+
+NARROWEST = 8
+"""Of wgmma's widths. A tile with few tokens is multiplied at half its own, and so on to this."""
 
 
 class Tiling(NamedTuple):
@@ -63,21 +66,24 @@ _PLANS: dict[Precision, tuple[Plan, ...]] = {
     "fp8": (
         Plan("t1a", 1, Tiling(1, 1, 512, 8, stages=6), Tiling(2, 1, 256, 4, resident=2)),
         Plan("t1b", 1, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 8, 64, 2, resident=3)),
+        Plan("t8a", 8, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 2, 256, 4, resident=3)),
         Plan(
-            "t8a", 8, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 2, 256, 2, resident=3, dealt=100)
+            "t8b", 8, Tiling(1, 1, 512, 4, resident=3), Tiling(1, 2, 256, 4, resident=3, dealt=50)
         ),
         Plan(
-            "t8b", 8, Tiling(1, 1, 512, 4, resident=3), Tiling(2, 2, 128, 2, resident=2, dealt=80)
+            "t16", 16, Tiling(2, 1, 256, 4, resident=2), Tiling(2, 2, 128, 2, resident=2, dealt=50)
         ),
         Plan(
-            "t16", 16, Tiling(1, 1, 256, 2, resident=4), Tiling(2, 2, 128, 2, resident=2, dealt=90)
+            "t32",
+            32,
+            Tiling(2, 1, 256, 4, resident=2),
+            Tiling(1, 3, 128, 2, resident=3, run=2, dealt=50),
         ),
-        Plan("t32", 32, Tiling(2, 1, 256, 2, resident=2), Tiling(2, 2, 128, 2, resident=2, run=2)),
         Plan(
             "t64",
             64,
             Tiling(2, 1, 256, 2, resident=2),
-            Tiling(2, 1, 128, 2, resident=2, run=4, dealt=50),
+            Tiling(1, 3, 128, 2, resident=2, run=2, dealt=50),
         ),
         Plan("t128", 128, Tiling(3, 1, 256, 2), Tiling(2, 2, 128, 2, run=2, dealt=60)),
     ),
@@ -86,8 +92,8 @@ _PLANS: dict[Precision, tuple[Plan, ...]] = {
         Plan("t1b", 1, Tiling(3, 1, 256, 2, resident=2), Tiling(1, 1, 256, 2, resident=4)),
         Plan("t8a", 8, Tiling(1, 2, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
         Plan("t8b", 8, Tiling(1, 3, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=4)),
-        Plan("t16", 16, Tiling(1, 2, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
-        Plan("t32", 32, Tiling(2, 1, 256, 2, resident=2), Tiling(2, 1, 256, 2, resident=2)),
+        Plan("t16", 16, Tiling(1, 3, 128, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
+        Plan("t32", 32, Tiling(1, 3, 128, 2, resident=3), Tiling(1, 3, 128, 2, resident=3)),
         Plan("t64", 64, Tiling(1, 3, 128, 2, resident=2), Tiling(1, 3, 128, 2, resident=2)),
         Plan("t128", 128, Tiling(3, 1, 128, 4), Tiling(3, 1, 128, 4)),
     ),
@@ -95,14 +101,14 @@ _PLANS: dict[Precision, tuple[Plan, ...]] = {
 PLAN_NAMES = tuple(plan.name for plan in _PLANS["fp8"])
 """The same in each precision, since one model can have layers in both."""
 
-_UNSORTED_ROWS = 2
-"""More rows are likely to share experts, whose weights would be read again for each."""
 # The most that each plan is chosen for, as the mean number of tokens for an expert. Tiles are
-# several times wider than that, since routing is skewed. A plan that is not here needs a table.
+# far wider than that, since routing is skewed. A plan that is not here needs a table.
 _LOADS: dict[Precision, dict[str, float]] = {
-    "fp8": {"t8a": 0.2, "t8b": 0.45, "t16": 1.6, "t32": 6, "t64": 24, "t128": inf},
-    "bf16": {"t8a": 0.8, "t8b": 1.6, "t32": 14, "t64": 24, "t128": inf},
+    "fp8": {"t8a": 0.15, "t8b": 0.3, "t16": 0.6, "t32": 1.6, "t64": 40, "t128": inf},
+    "bf16": {"t8a": 0.3, "t16": 1.6, "t32": 12, "t64": 60, "t128": inf},
 }
+_LEAST_PANELS: dict[Precision, int] = {"fp8": 264, "bf16": 100}
+"""Full tiles must leave the first GEMM this many panels to multiply, or multiprocessors idle."""
 
 
 def all_plans(geometry: Geometry) -> tuple[Plan, ...]:
@@ -114,10 +120,19 @@ def named_plan(geometry: Geometry, name: str) -> Plan:
     return all_plans(geometry)[PLAN_NAMES.index(name)]
 
 
+def _worth_sorting(geometry: Geometry, rows: int, load: float) -> bool:
+    """Unsorted rows read an expert that they share once each. That is cheap while L2 holds it."""
+    weights = load * geometry.experts * 3 * geometry.hidden * geometry.intermediate
+    return rows > 4 or (rows > 2 and (load > 0.3 or weights > 100e6))
+
+
 def choose_plan(geometry: Geometry, rows: int, routed_experts: int | None = None) -> Plan:
     """The built-in choice for `rows` tokens, whose routes go to `routed_experts` on all devices."""
-    if rows <= _UNSORTED_ROWS:
-        return named_plan(geometry, "t1a")
     load = rows * geometry.top_k / (routed_experts or geometry.experts)
-    name = next(name for name, most in _LOADS[geometry.precision].items() if load <= most)
-    return named_plan(geometry, name)
+    if not _worth_sorting(geometry, rows, load):
+        return named_plan(geometry, "t1a")
+    panels = load * geometry.experts * 2 * geometry.intermediate / PANEL
+    widest = max(NARROWEST, panels / _LEAST_PANELS[geometry.precision])
+    loads = _LOADS[geometry.precision]
+    fitting = [plan for plan in all_plans(geometry) if plan.name in loads and plan.tokens <= widest]
+    return next((plan for plan in fitting if load <= loads[plan.name]), fitting[-1])

@@ -34,8 +34,16 @@ def test_a_schedule_needs_capacities_that_hold_a_row(capacities):
 
 
 def test_tiles_widen_with_the_load():
-    widths = [plans.choose_plan(TARGET, rows).tokens for rows in (2, 3, 96, 384, 1024, 8192)]
+    widths = [plans.choose_plan(TARGET, rows).tokens for rows in (2, 3, 48, 96, 1024, 8192)]
     assert widths == [1, 8, 16, 32, 64, 128]
+
+
+@pytest.mark.parametrize(
+    ("intermediate", "widths"), [(288, [1, 8, 16, 32]), (2304, [8, 32, 32, 64])]
+)
+def test_a_small_layer_skips_the_sort_for_longer_and_has_narrower_tiles(intermediate, widths):
+    geometry = plans.Geometry(384, 5120, intermediate, 6, "fp8")
+    assert [plans.choose_plan(geometry, rows).tokens for rows in (3, 48, 96, 192)] == widths
 
 
 @given(geometries, st.integers(1, 5000))

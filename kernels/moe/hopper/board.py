@@ -17,8 +17,6 @@ from dsv41_moe.kernels.moe.hopper.decode import GROUP_RESIDUALS, GROUP_WORDS
 from dsv41_moe.kernels.moe.hopper.warps import LOADER_THREADS, along
 from dsv41_moe.kernels.moe.stages.tiles import read_tile, tile_entry
 
-NARROWEST = gl.constexpr(16)
-"""A tile with few tokens is multiplied at half its width, or a quarter, and so on down to this."""
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from dsv41_moe.kernels.moe.hopper.board import NARROWEST, Board, Job, Outputs, take_job
+from dsv41_moe.kernels.moe.hopper.board import Board, Job, Outputs, take_job
 from dsv41_moe.kernels.moe.hopper.channel import Turn, first_turn, receive, release
 from dsv41_moe.kernels.moe.hopper.decode import decode, fetch
 from dsv41_moe.kernels.moe.hopper.epilogue import finish_panel
@@ -82,7 +82,7 @@ def _run_job(
 ) -> Turn:
     """Halve the tile's width for as long as its tokens still fit, and then multiply."""
     notes, turn = turns
-    if TOKENS > NARROWEST and job.size <= TOKENS // 2:
+    if TOKENS > SHAPE.narrowest and job.size <= TOKENS // 2:
         turn = _run_job(board, turns, outputs, job, panel, TOKENS // 2, SHAPE)
     else:
         TOTAL: gl.constexpr = gl.NVMMADistributedLayout(

@@ -8,10 +8,9 @@ from triton.experimental.gluon import language as gl
 
 from dsv41_moe.kernels.moe.stages.progress import when_activated
 from dsv41_moe.kernels.moe.step import ceil_div
-from dsv41_moe.kernels.plans import GROUP, PANEL, Geometry, Tiling
+from dsv41_moe.kernels.plans import GROUP, NARROWEST, PANEL, Geometry, Tiling
 
 _JOBS = 4
-_NARROWEST_WGMMA = 8
 _REGISTER_FILE = 512
 """Of a multiprocessor, for each thread of a warpgroup."""
 _SHARED_BYTES = 228 << 10
@@ -39,6 +38,8 @@ class Shape:
     """Of an activation."""
     tokens: int
     """The most in a tile."""
+    narrowest: int
+    """The least width that a tile is multiplied at."""
     all_panels: int
     """Panels of 64 weight rows in an expert."""
     all_groups: int
@@ -83,7 +84,7 @@ def describe(
 ) -> Shape:
     widths = geometry.hidden, geometry.intermediate
     inputs, outputs = widths if gated else reversed(widths)
-    sort, tokens = tokens > 1, max(tokens, _NARROWEST_WGMMA)
+    sort, tokens = tokens > 1, max(tokens, NARROWEST)
     bits = 8 if geometry.precision == "fp8" else 16
     all_panels = when_activated(geometry) if gated else ceil_div(outputs, PANEL)
     panels, steps = tiling.consumers * tiling.share, ceil_div(inputs, tiling.depth)
@@ -109,8 +110,8 @@ def describe(
         gated=gated,
         biased=biased,
         sorted=sort,
-        # In bf16 there is no quantiser to hide, and wider tiles lose more than they gain.
-        overlaps=sort and (bits == 8 or tokens == _NARROWEST_WGMMA),
+        # In bf16 there is no quantiser to hide, and the widest tiles lose more than they gain.
+        overlaps=sort and (bits == 8 or tokens < 128),
         ready=when_activated(geometry) + (bits == 8),
         experts=geometry.experts,
         top_k=geometry.top_k,
@@ -118,6 +119,7 @@ def describe(
         outputs=outputs,
         bits=bits,
         tokens=tokens,
+        narrowest=NARROWEST,
         all_panels=all_panels,
         all_groups=inputs // GROUP,
         consumers=tiling.consumers,

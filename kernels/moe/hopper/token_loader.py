@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from triton.language.extra.cuda import gdc_wait
 
-from dsv41_moe.kernels.moe.hopper.board import NARROWEST, Board, Inputs, Job, take_job
+from dsv41_moe.kernels.moe.hopper.board import Board, Inputs, Job, take_job
 from dsv41_moe.kernels.moe.hopper.channel import Turn, acquire, after, first_turn, publish_copies
 from dsv41_moe.kernels.moe.hopper.warps import LOADER_WARPS, along, leave, opaque
 from dsv41_moe.kernels.moe.stages.progress import await_progress, outlast_earlier_launches
@@ -22,7 +22,7 @@ def _copy_layout(width: int, bits: int) -> gl.BlockedLayout:
 def _source_rows(
     sorted_routes: gl.tensor, job: Job, members: gl.tensor, SHAPE: gl.constexpr
 ) -> gl.tensor:
-    """Columns past the tile's end repeat its last token, and their sums are dropped."""
+    """Members past the tile's end stand for its last token, and their sums are dropped."""
     rows = job.first + gl.minimum(members, job.size - 1)
     if SHAPE.gated:
         if SHAPE.sorted:
@@ -53,14 +53,14 @@ def _copy_tile(
 ) -> Turn:
     """Halve the tile's width for as long as its tokens still fit, and then copy."""
     slot, turn = turns
-    if TOKENS > NARROWEST and job.size <= TOKENS // 2:
+    if TOKENS > SHAPE.narrowest and job.size <= TOKENS // 2:
         turn = _copy_tile(board, turns, inputs, job, noted, TOKENS // 2, SHAPE)
     else:
         WIDTH: gl.constexpr = 32 * SHAPE.groups
         COPY: gl.constexpr = _copy_layout(WIDTH, SHAPE.bits)
-        rows = _source_rows(
-            inputs.sorted_routes, job, gl.arange(0, TOKENS, gl.SliceLayout(1, COPY)), SHAPE
-        )
+        members = gl.arange(0, TOKENS, gl.SliceLayout(1, COPY))
+        rows = _source_rows(inputs.sorted_routes, job, members, SHAPE)
+        live = members[:, None] < job.size  # the rest become zeros, with no read of L2
         _note(board, slot, inputs, noted, SHAPE)
         starts = (rows * SHAPE.inputs).to(gl.uint32)[:, None]
         for column in range(0, opaque(SHAPE.inputs), WIDTH):
@@ -69,7 +69,7 @@ def _copy_tile(
             async_copy.async_load(
                 board.tokens.index(turn.slot).slice(0, TOKENS),
                 inputs.source + columns + starts,
-                columns < SHAPE.inputs if SHAPE.inputs % WIDTH else None,
+                live & (columns < SHAPE.inputs) if SHAPE.inputs % WIDTH else live,
                 cache_modifier=".cg",
             )
             turn = publish_copies(board.steps, turn)

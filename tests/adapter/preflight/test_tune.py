@@ -42,9 +42,9 @@ SERVED = (
 
 
 def _times(arms, _):
-    """One plan is 1% ahead below 4 rows, and twice as fast from there on."""
+    """One plan is 0.5% ahead below 4 rows, and twice as fast from there on."""
     rows = len(arms[FAST][0].args[0])
-    return dict.fromkeys(arms, 100.0) | {FAST: 99.0 if rows < 4 else 50.0}
+    return dict.fromkeys(arms, 100.0) | {FAST: 99.5 if rows < 4 else 50.0}
 
 
 @pytest.fixture
