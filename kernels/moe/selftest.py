@@ -13,7 +13,7 @@ from dsv41_moe.kernels.moe.activation import Activation
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
 from dsv41_moe.kernels.moe.checkpoint import Checkpoint
 from dsv41_moe.kernels.moe.mxfp4 import SCALE_BIAS
-from dsv41_moe.kernels.plans import GROUP, NARROWEST, Plan
+from dsv41_moe.kernels.plans import GROUP, Plan, tile_widths
 from dsv41_moe.kernels.refusal import Refusal
 
 # With these, no sum needs more than the 13 bits that FP8 tensor cores keep, at any width.
@@ -70,9 +70,8 @@ def self_test(
     call = _call(layer, like, min(most_rows, max(plan.tokens for plan in plans)), generator)
     wanted = reference.run(small, call).sum.clone()
     for plan in plans:
-        halves = (plan.tokens >> shift for shift in range(plan.tokens.bit_length()))
-        widths = {plan.tokens, *(width for width in halves if width >= NARROWEST)}
-        for rows in sorted(min(width, len(wanted)) for width in widths):
+        for width in tile_widths(plan.tokens):
+            rows = min(width, plan.tokens, len(wanted))
             part = call.chunk(0, rows)
             part.out.fill_(torch.nan)
             launch(small, part, plan)

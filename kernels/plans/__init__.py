@@ -1,13 +1,13 @@
 """Plans, launch limits and scratch sizes: plain arithmetic, with no torch or Triton."""
 
 from dsv41_moe.kernels.plans.choice import (
-    NARROWEST,
     PLAN_NAMES,
     Plan,
     Tiling,
     all_plans,
     choose_plan,
     named_plan,
+    tile_widths,
 )
 from dsv41_moe.kernels.plans.geometry import GROUP, PANEL, Geometry, Precision
 from dsv41_moe.kernels.plans.schedule import Schedule
@@ -21,7 +21,6 @@ from dsv41_moe.kernels.plans.scratch import (
 
 __all__ = [
     "GROUP",
-    "NARROWEST",
     "PANEL",
     "PLAN_NAMES",
     "ROUTE_SHARES",
@@ -37,4 +36,5 @@ __all__ = [
     "named_plan",
     "scratch_bytes",
     "scratch_regions",
+    "tile_widths",
 ]

@@ -7,8 +7,15 @@ from typing import NamedTuple
 from dsv41_moe.kernels.plans.geometry import PANEL, Geometry, Precision
 from dsv41_moe.kernels.refusal import Refusal
 
-NARROWEST = 8
-"""Of wgmma's widths. A tile with few tokens is multiplied at half its own, and so on to this."""
+_NARROWEST_WGMMA = 8
+
+
+def tile_widths(tokens: int) -> list[int]:
+    """A tile for up to `tokens` is multiplied at the least of these that holds those it has.
+
+    Each has code of its own. A fifth would make the widest GEMM up to 6% slower.
+    """
+    return sorted({max(tokens >> halvings, _NARROWEST_WGMMA) for halvings in range(4)})
 
 
 class Tiling(NamedTuple):
@@ -132,7 +139,7 @@ def choose_plan(geometry: Geometry, rows: int, routed_experts: int | None = None
     if not _worth_sorting(geometry, rows, load):
         return named_plan(geometry, "t1a")
     panels = load * geometry.experts * 2 * geometry.intermediate / PANEL
-    widest = max(NARROWEST, panels / _LEAST_PANELS[geometry.precision])
+    widest = max(_NARROWEST_WGMMA, panels / _LEAST_PANELS[geometry.precision])
     loads = _LOADS[geometry.precision]
     fitting = [plan for plan in all_plans(geometry) if plan.name in loads and plan.tokens <= widest]
     return next((plan for plan in fitting if load <= loads[plan.name]), fitting[-1])

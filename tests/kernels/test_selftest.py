@@ -17,7 +17,7 @@ def run(launch, most_rows=1000):
     self_test(experts.layer, plans[2:], like, most_rows, launch)
 
 
-@pytest.mark.parametrize(("most_rows", "widths"), [(1000, {8, 16, 32, 64, 128}), (20, {8, 16, 20})])
+@pytest.mark.parametrize(("most_rows", "widths"), [(1000, {16, 32, 64, 128}), (20, {16, 20})])
 def test_every_tile_width_gets_a_call_with_something_to_sum(most_rows, widths):
     seen = {}
 

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from dsv41_moe.kernels.moe.stages.progress import when_activated
 from dsv41_moe.kernels.moe.step import ceil_div
-from dsv41_moe.kernels.plans import GROUP, NARROWEST, PANEL, Geometry, Tiling
+from dsv41_moe.kernels.plans import GROUP, PANEL, Geometry, Tiling, tile_widths
 
 _JOBS = 4
 _REGISTER_FILE = 512
@@ -84,7 +84,7 @@ def describe(
 ) -> Shape:
     widths = geometry.hidden, geometry.intermediate
     inputs, outputs = widths if gated else reversed(widths)
-    sort, tokens = tokens > 1, max(tokens, NARROWEST)
+    sort, narrowest, tokens = tokens > 1, min(tile_widths(tokens)), max(tile_widths(tokens))
     bits = 8 if geometry.precision == "fp8" else 16
     all_panels = when_activated(geometry) if gated else ceil_div(outputs, PANEL)
     panels, steps = tiling.consumers * tiling.share, ceil_div(inputs, tiling.depth)
@@ -119,7 +119,7 @@ def describe(
         outputs=outputs,
         bits=bits,
         tokens=tokens,
-        narrowest=NARROWEST,
+        narrowest=narrowest,
         all_panels=all_panels,
         all_groups=inputs // GROUP,
         consumers=tiling.consumers,
