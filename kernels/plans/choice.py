@@ -129,7 +129,7 @@ def named_plan(geometry: Geometry, name: str) -> Plan:
 
 def _worth_sorting(geometry: Geometry, rows: int, load: float) -> bool:
     """Unsorted rows read an expert that they share once each. That is cheap while L2 holds it."""
-    weights = load * geometry.experts * 3 * geometry.hidden * geometry.intermediate
+    weights = rows * geometry.top_k * 3 * geometry.hidden * geometry.intermediate
     return rows > 4 or (rows > 2 and (load > 0.3 or weights > 100e6))
 
 
@@ -138,7 +138,8 @@ def choose_plan(geometry: Geometry, rows: int, routed_experts: int | None = None
     load = rows * geometry.top_k / (routed_experts or geometry.experts)
     if not _worth_sorting(geometry, rows, load):
         return named_plan(geometry, "t1a")
-    panels = load * geometry.experts * 2 * geometry.intermediate / PANEL
+    # The busiest rank sets the pace, and it may get every route.
+    panels = rows * geometry.top_k * 2 * geometry.intermediate / PANEL
     widest = max(_NARROWEST_WGMMA, panels / _LEAST_PANELS[geometry.precision])
     loads = _LOADS[geometry.precision]
     fitting = [plan for plan in all_plans(geometry) if plan.name in loads and plan.tokens <= widest]

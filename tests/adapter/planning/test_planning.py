@@ -112,9 +112,8 @@ def test_a_tuned_table_comes_after_the_plan_table_and_heur_overrides_it():
 
 
 def test_the_built_in_choice_counts_the_experts_of_all_ranks():
-    share = Geometry(48, 5120, 2304, 6, "fp8")
-    chosen = planned(geometry=share).schedule().plan_for(512)
-    assert (chosen.name, choose_plan(share, 512).name) == ("t64", "t128")
+    whole, share = (planned(geometry=Geometry(n, 5120, 576, 6, "fp8")) for n in (384, 48))
+    assert share.plans == whole.plans
 
 
 entries = st.builds(
