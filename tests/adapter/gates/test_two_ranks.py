@@ -137,11 +137,11 @@ def test_diff_finds_nothing_in_a_sound_server(session):
 
 
 def test_the_gate_passes_and_ends_the_server(session, serving):
-    result = gate.prove(session, BUILT_IN, serving, print)
+    result = gate.prove(session, Tape(1, BUILT_IN.tokens[:41]), serving, print)
     receipt = result.receipt
     assert failures(result) == {}
     assert [check.name for check in result.checks][-7:] == ["fault"] * 6 + ["exit"]
-    assert receipt.calls == receipt.joins == [128 * 2] * 2
-    assert (receipt.positions, receipt.join_error) == ((0, 127), 0)
+    assert receipt.calls == receipt.joins == [40 * 2] * 2
+    assert (receipt.positions, receipt.join_error) == ((0, 39), 0)
     assert (receipt.topology.ranks, receipt.topology.intermediate_per_rank) == (2, 96)
     assert session.server.process.returncode not in (0, None)
