@@ -9,6 +9,8 @@ ERROR_BOUND = {"fp8": 0.06, "bf16": 0.004}
 FROM_REFERENCE = {"fp8": 0.03, "bf16": 0.002}
 """Tensor cores sum in another order, and keep about 14 bits in FP8: that moves some roundings."""
 SWIGLU, DEEPSEEK, GPT_OSS = (None, 1.0, 0.0), (10.0, 1.0, 0.0), (7.0, 1.702, 1.0)
+KIMI = (*SWIGLU, 4.0, 25.0)
+"""SiTU: the last two are the gate's beta and the up's."""
 
 
 def checkpoint(experts, hidden, intermediate, *, bias=False, seed=0, device="cpu", spread=4):
@@ -51,7 +53,7 @@ def fp8_in_groups(rows):
 
 
 def layer(tensors, activation, x, ids, topk_weights, rounded=lambda rows: rows):
-    limit, alpha, offset = activation
+    limit, alpha, offset, *betas = activation
 
     def project(name, expert, rows):
         bias = tensors[f"{name}_bias"][expert].double() if f"{name}_bias" in tensors else 0
@@ -65,7 +67,10 @@ def layer(tensors, activation, x, ids, topk_weights, rounded=lambda rows: rows):
         gate, up = project("w13", expert, x[rows].double()).chunk(2, 1)
         if limit is not None:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        activated = gate / (1 + torch.exp(-alpha * gate)) * (up + offset)
+        sigmoid = 1 / (1 + torch.exp(-alpha * gate))
+        if betas:
+            gate, up = betas[0] * (gate / betas[0]).tanh(), betas[1] * (up / betas[1]).tanh()
+        activated = gate * sigmoid * (up + offset)
         total[rows] += shares[rows] * project("w2", expert, activated)
     return total
 

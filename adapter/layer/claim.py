@@ -38,6 +38,9 @@ class LayerSpec:
     def geometry(self, precision: Precision) -> Geometry:
         return Geometry(self.experts, self.hidden, self.intermediate, self.top_k, precision)
 
+    def first_precision(self, settings: Settings) -> Precision:
+        return settings.first_precision(self.trained_with_fp8)
+
 
 def refusal(name: str, obstacle: Obstacle) -> Refusal:
     """A refusal of the named layer, whose remedy includes the way back to stock kernels."""

@@ -32,7 +32,7 @@ class Layer:
     def __init__(self, spec: LayerSpec, runtime: Runtime) -> None:
         claim(spec, runtime.settings)
         with naming(spec.name):  # what cannot be planned is refused before the weights load
-            plan = runtime.plan(spec, runtime.settings.first_precision(spec.trained_with_fp8))
+            plan = runtime.plan(spec, spec.first_precision(runtime.settings))
         if runtime.settings.strict == 2:
             graphs = cover(spec.limits, runtime.settings.graph_bs).rows
             if rows := sorted(graphs.intersection(plan.dropped).union(plan.uncovered_rows)):
@@ -117,7 +117,7 @@ class Layer:
         self, checkpoint: Checkpoint, on_every_rank: Callable[[bool], bool]
     ) -> Precision:
         settings = self._runtime.settings
-        if settings.first_precision(self.spec.trained_with_fp8) == "bf16":
+        if self.spec.first_precision(settings) == "bf16":
             return "bf16"
         if settings.precision == "auto":
             return "fp8" if on_every_rank(checkpoint.fits("fp8")) else "bf16"

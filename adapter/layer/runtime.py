@@ -73,7 +73,7 @@ class Runtime:
         workspace, key = self._workspace(experts.device), experts.layer.key(expert_map)
         plan = self.plan(spec, experts.precision)
         if experts.backend != "reference":
-            table = tables.table_key(key, spec.routed_experts, experts.device)
+            table = tables.table_key(experts, expert_map, spec.routed_experts)
             run = partial(race.race, experts, workspace, expert_map, plan.chunk)
             plan = self.plan(spec, experts.precision, self._tuned_plans(table, run))
         schedule = plan.schedule()

@@ -5,7 +5,16 @@ from typing import Literal, NamedTuple
 
 from dsv41_moe.adapter.planning.graphs import Limits
 
-Format = Literal["deepseek", "gpt-oss", "mxfp4", "store_dtype", "routed_experts_quant_method"]
+Format = Literal[
+    "deepseek",
+    "gpt-oss",
+    "mxfp4",
+    "compressed-tensors",
+    "quark",
+    "online",
+    "store_dtype",
+    "routed_experts_quant_method",
+]
 """The last two are keys by which an FP8 checkpoint says that its experts are MXFP4."""
 
 

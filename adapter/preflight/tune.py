@@ -97,7 +97,7 @@ def _tune(
     workspace = Workspace(experts.device, settings.scratch_mb << 20)
     raced = race.heats(experts, workspace, expert_map, chunk)
     heats = list(watch(name, len(race.row_counts(chunk)), raced))
-    key = tables.table_key(experts.layer.key(expert_map), routed_experts, experts.device)
+    key = tables.table_key(experts, expert_map, routed_experts)
     path = out / tables.matched_on(key).file_name() if out else tables.table_path(key)
     plans = race.winners(heats)
     try:

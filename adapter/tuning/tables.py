@@ -17,7 +17,7 @@ from dsv41_moe.adapter.drift.inspection import triton_version
 from dsv41_moe.adapter.files import cache_folder, read_json, write_json
 from dsv41_moe.adapter.notation import Override
 from dsv41_moe.adapter.tuning import shipped
-from dsv41_moe.kernels.moe import LayerKey, Refusal
+from dsv41_moe.kernels.moe import Experts, LayerKey, Refusal
 from dsv41_moe.kernels.plans import PLAN_NAMES
 
 logger = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ class TunedTable(msgspec.Struct, frozen=True):
     plans: list[Override]
 
 
-def table_key(layer: LayerKey, routed_experts: int, device: torch.device) -> TableKey:
-    gpu = torch.cuda.get_device_properties(device)
+def table_key(experts: Experts, expert_map: torch.Tensor | None, routed_experts: int) -> TableKey:
+    gpu, layer = torch.cuda.get_device_properties(experts.device), experts.layer.key(expert_map)
     identity = (gpu.major, gpu.minor), gpu.multi_processor_count
     return TableKey(kernels_fingerprint(), triton_version(), *identity, layer, routed_experts)
 

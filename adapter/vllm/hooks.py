@@ -10,7 +10,7 @@ from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.patch import Function, Hooks
 from dsv41_moe.adapter.layer import Layer, Register, cache_key, obstacles, refusal
 from dsv41_moe.adapter.status import ranks
-from dsv41_moe.adapter.vllm import audit, formats, method, translate
+from dsv41_moe.adapter.vllm import audit, formats, translate, variants
 from dsv41_moe.adapter.vllm.target import WATCHED
 
 logger = init_logger("vllm.dsv41_moe")  # under vLLM's handlers
@@ -34,13 +34,13 @@ def hooks(inspection: Inspection) -> Hooks:
 
 
 def _claim(register: Register, stock: Function, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    with method.no_backend_search():
+    with variants.no_backend_search():
         chosen = stock(layer, *args, **kwargs)
         if not formats.is_mxfp4(chosen):
             return chosen
         describe = partial(translate.describe, method=chosen)
         if claimed := register.claim(layer, describe, get_tp_group()):
-            return method.in_place_of(chosen, layer.moe_config, claimed)
+            return variants.in_place_of(chosen, layer.moe_config, claimed)
     return stock(layer, *args, **kwargs)
 
 

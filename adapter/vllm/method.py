@@ -1,8 +1,6 @@
-"""Our quantisation methods: vLLM's own parameters and loaders, in front of our kernels."""
+"""Our quantisation method, which puts our kernels behind vLLM's expert layer."""
 
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import torch
 from vllm.distributed import get_tp_group
@@ -68,7 +66,7 @@ class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
 
 
 class Dsv41Method(mxfp4.FusedMoEMethodBase):
-    """What our two methods put in place of the stock behaviour."""
+    """What our methods put in place of the stock behaviour."""
 
     supports_pre_processed_weights = False
     supports_eplb = False
@@ -126,27 +124,3 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
         parameters = layer._parameters  # a module's attributes take a microsecond each
         held = parameters["w13_weight"], parameters["w2_weight"]
         return self.claimed.run(x, topk_ids, topk_weights, None, held)
-
-
-class Dsv41Mxfp4Method(Dsv41Method, mxfp4.Mxfp4MoEMethod):
-    """DeepSeek V4 and V4.1, and plain mxfp4 checkpoints."""
-
-
-class Dsv41GptOssMethod(Dsv41Method, mxfp4.GptOssMxfp4MoEMethod):
-    """gpt-oss."""
-
-
-def no_backend_search() -> AbstractContextManager[Any]:
-    """Answer for the search that the stock constructors run, which loads kernels and can raise."""
-
-    def answer(*_: Any, **__: Any) -> tuple[Any, type]:
-        return mxfp4.Mxfp4MoeBackend.NONE, Dsv41Experts
-
-    return mock.patch.multiple(
-        mxfp4, select_mxfp4_moe_backend=answer, select_deepseek_v4_mxfp4_moe_backend=answer
-    )
-
-
-def in_place_of(stock: Any, moe: Any, claimed: Layer) -> Dsv41Method:
-    gpt_oss = isinstance(stock, mxfp4.GptOssMxfp4MoEMethod)
-    return (Dsv41GptOssMethod if gpt_oss else Dsv41Mxfp4Method)(moe, claimed)

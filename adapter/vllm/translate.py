@@ -7,9 +7,9 @@ import torch
 from vllm.config import CUDAGraphMode, get_current_vllm_config
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
 
-from dsv41_moe.adapter.drift.classes import has_class
 from dsv41_moe.adapter.layer import LayerSpec, Obstacle, obstacles, refusal
 from dsv41_moe.adapter.vllm.limits import current_limits
+from dsv41_moe.adapter.vllm.modes import unserved_modes
 from dsv41_moe.kernels.moe import Activation
 from dsv41_moe.kernels.plans import GROUP
 
@@ -22,31 +22,11 @@ def foreign_format(holder: Any) -> Obstacle:
     return obstacles.foreign_format("vLLM", holder, "--moe-backend")
 
 
-def _modes(layer: Any, config: Any) -> Iterator[Obstacle]:
-    moe = layer.moe_config
-    parallel, offload = moe.moe_parallel_config, config.offload_config
-    offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-    return obstacles.modes(
-        (moe.moe_backend != "auto", f"--moe-backend {moe.moe_backend}", "drop that flag"),
-        (config.kernel_config.monokernel, "latency-specialised decode", "drop --monokernel"),
-        (moe.is_lora_enabled, "LoRA on experts", "leave them out of --lora-target-modules"),
-        (parallel.dp_size > 1, "data parallelism", "run separate servers"),
-        (config.parallel_config.nnodes > 1, obstacles.HOSTS, "serve on one host"),
-        (parallel.pcp_size > 1, "prefill context parallelism", "turn it off"),
-        (parallel.use_all2all_kernels, "an all-to-all backend", "drop --enable-expert-parallel"),
-        (parallel.enable_eplb, "expert load balancing", "drop --enable-eplb"),
-        (config.parallel_config.use_ubatching, "overlapped micro-batches", "drop --enable-dbo"),
-        (offloads, "weight offloading", "turn it off"),
-        (has_class(layer, "substituted"), "expert substitution", ""),
-        (layer.apply_router_weight_on_input, "routing weights applied to the input", ""),
-    )
-
-
 def _obstacles(layer: Any, method: Any, config: Any) -> Iterator[Obstacle]:
     moe = layer.moe_config
     if type(method).__name__ not in _TAKEN:
         yield foreign_format(method)
-    yield from _modes(layer, config)
+    yield from unserved_modes(layer, config)
     gpt_oss = isinstance(method, GptOssMxfp4MoEMethod)
     if moe.activation.value != ("swigluoai" if gpt_oss else "silu"):
         yield obstacles.activation(moe.activation.value)

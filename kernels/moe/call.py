@@ -21,7 +21,8 @@ class PackedLayer:
 
     def key(self, expert_map: torch.Tensor | None) -> LayerKey:
         tensors = self.gate_up.bias, self.down.bias, expert_map
-        return LayerKey(self.geometry, *("" if t is None else str(t.dtype) for t in tensors))
+        gate_up, down, mapped = ("" if each is None else str(each.dtype) for each in tensors)
+        return LayerKey(self.geometry, gate_up, down, mapped, tuple(self.activation.betas))
 
 
 class Batch(NamedTuple):

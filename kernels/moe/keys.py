@@ -11,13 +11,15 @@ from dsv41_moe.kernels.refusal import Refusal
 class LayerKey:
     """Every value of a layer that is baked into a kernel. Types are by name, and empty if absent.
 
-    The activation's limit, alpha and offset are not here: each launch passes its layer's own.
+    The activation's numbers are not here: each launch passes its layer's own.
     """
 
     geometry: Geometry
     gate_up_bias: str
     down_bias: str
     expert_map: str
+    betas: tuple[str, ...] = ()
+    """The names of those that the activation has."""
 
 
 class KeyGuard:

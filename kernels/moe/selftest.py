@@ -5,6 +5,7 @@ ptxas has miscompiled wgmma with a register operand, in some shapes only, and sa
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -20,6 +21,7 @@ from dsv41_moe.kernels.refusal import Refusal
 _ZERO_OR_ONE = 0xAA
 _INPUTS_IN_A_ROW = 4
 _HALF_OF_GATE_TIMES_UP = Activation(limit=2.0, alpha=0.0)
+_BETA_THAT_CAPS_NOTHING = 2.0**30
 
 
 def _one_expert(layer: PackedLayer, generator: torch.Generator) -> PackedLayer:
@@ -38,7 +40,8 @@ def _one_expert(layer: PackedLayer, generator: torch.Generator) -> PackedLayer:
             checkpoint.pack(geometry.precision), (layer.gate_up, layer.down), strict=True
         )
     )
-    return PackedLayer(geometry, _HALF_OF_GATE_TIMES_UP, gate_up, down)
+    betas: dict[str, Any] = dict.fromkeys(layer.activation.betas, _BETA_THAT_CAPS_NOTHING)
+    return PackedLayer(geometry, replace(_HALF_OF_GATE_TIMES_UP, **betas), gate_up, down)
 
 
 def _call(layer: PackedLayer, like: Batch, rows: int, generator: torch.Generator) -> Batch:

@@ -7,7 +7,8 @@ from tests import oracle
 def convert(tensors, top_k, activation=oracle.DEEPSEEK, **options):
     """Experts on a copy of the checkpoint."""
     copies = {name: tensor.clone() for name, tensor in tensors.items()}
-    return Experts.from_mxfp4(**copies, top_k=top_k, activation=Activation(*activation), **options)
+    gated = Activation.situ(*activation[3:]) if activation[3:] else Activation(*activation)
+    return Experts.from_mxfp4(**copies, top_k=top_k, activation=gated, **options)
 
 
 def same_bits(first, second):

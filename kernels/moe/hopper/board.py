@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Where the consumers write, and the activation's limit, alpha and offset."""
+    """Where the consumers write, and the activation's numbers."""
 
     target: gl.tensor
     activation: gl.tuple

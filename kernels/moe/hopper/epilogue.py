@@ -14,12 +14,22 @@ _LOGISTIC = gl.constexpr("""{
     add.f32 $0, $0, 1.0;
     rcp.approx.ftz.f32 $0, $0;
 }""")
+# To 2**-11 at worst, which is a quarter of the rounding to bf16 that follows.
+_TANH = gl.constexpr("tanh.approx.f32 $0, $1;")
+
+
+@gluon.jit
+def _soft_cap(values: gl.tensor, beta: gl.tensor) -> gl.tensor:
+    if beta is not None:
+        values *= 1 / beta
+        values = beta * gl.inline_asm_elementwise(_TANH, "=f,f", [values], gl.float32, True, 1)
+    return values
 
 
 @gluon.jit
 def _activate(outputs: gl.tensor, activation: gl.tuple) -> gl.tensor:
     """Halve [64, tokens] outputs whose rows are eight gates, their eight ups, and so on."""
-    limit, alpha, up_offset = activation
+    limit, alpha, up_offset = activation[:3]
     TOKENS: gl.constexpr = outputs.shape[1]
     pairs = outputs.reshape([4, 2, 8, TOKENS]).permute([0, 2, 3, 1])
     gate, up = gl.split(pairs.reshape([32, TOKENS, 2]))
@@ -27,7 +37,7 @@ def _activate(outputs: gl.tensor, activation: gl.tuple) -> gl.tensor:
     up = gl.maximum(gl.minimum(up, limit, _KEEP_NAN), -limit, _KEEP_NAN)
     power = -_LOG2_E * alpha * gate
     sigmoid = gl.inline_asm_elementwise(_LOGISTIC, "=f,f", [power], gl.float32, True, 1)
-    return gate * sigmoid * (up + up_offset)
+    return _soft_cap(gate, activation[3]) * sigmoid * (_soft_cap(up, activation[4]) + up_offset)
 
 
 @gluon.jit

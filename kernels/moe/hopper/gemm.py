@@ -47,13 +47,15 @@ def grouped_gemm(
     limit: gl.tensor,
     alpha: gl.tensor,
     up_offset: gl.tensor,
+    beta: gl.tensor,
+    linear_beta: gl.tensor,
     SIZES: gl.constexpr,
 ) -> None:
     SHAPE: gl.constexpr = constants(SIZES)
     pairs = residuals if SHAPE.bits == 8 else residuals.to(gl.pointer_type(gl.uint16))
     board = open_board(pairs, bias, SHAPE)
     weights = (codes.to(gl.pointer_type(gl.int32)), pairs, exponents, bias)
-    outputs = Outputs(target, (limit, alpha, up_offset), progress)
+    outputs = Outputs(target, (limit, alpha, up_offset, beta, linear_beta), progress)
     tables, inputs = (tiles, ledger), Inputs(source, scales, sorted_routes, progress)
     OTHERS: gl.constexpr = SHAPE.consumers - 1
     QUANTIZES: gl.constexpr = source.dtype.element_ty.primitive_bitwidth > SHAPE.bits
@@ -110,6 +112,7 @@ def gemm_step(layer: PackedLayer, buffers: Buffers, plan: Plan, *, gated: bool) 
         activation.bound,
         float(activation.alpha),
         float(activation.up_offset),
+        *(activation.betas.get(name) if gated else None for name in ("beta", "linear_beta")),
         tuple(vars(shape).items()),
     )
     return Step(grouped_gemm, programs, arguments, {"maxnreg": mean_registers(shape)})

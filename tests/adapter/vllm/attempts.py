@@ -16,7 +16,7 @@ from vllm.plugins import load_general_plugins
 from dsv41_moe.adapter.drift.patch import Patch, patched
 from dsv41_moe.adapter.engine import LayerShape, Rank, Weights
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.vllm import audit, loaders, method, standalone
+from dsv41_moe.adapter.vllm import audit, loaders, standalone, variants
 from dsv41_moe.adapter.vllm.target import VLLM
 from dsv41_moe.kernels.refusal import Refusal
 from tests import oracle
@@ -136,7 +136,7 @@ def switching(folder):
             act()
             methods = {}
             for kind, arguments in (("mxfp4", {}), ("bf16", {"quant_config": None})):
-                with method.no_backend_search(), no_unquantized_search():
+                with variants.no_backend_search(), no_unquantized_search():
                     layer = standalone.build(f"{step}.{kind}", SHAPE, **arguments).routed_experts
                 methods[kind] = type(layer.quant_method).__name__
             hooked = RoutedExperts._get_quant_method is not stock_hook
@@ -148,7 +148,7 @@ def _levels():
     """At each level, the report or the refusal for our layer beside one of two other kinds."""
     others = {"half": {"params_dtype": torch.float16}, "bf16": {"quant_config": None}}
     found = {}
-    with method.no_backend_search(), no_unquantized_search():
+    with variants.no_backend_search(), no_unquantized_search():
         for strict, (kind, arguments) in product(range(3), others.items()):
             name = f"{kind}{strict}"
             with patched(VLLM, Settings(backend="reference", strict=strict)):
