@@ -64,7 +64,6 @@ def _modes(layer: Any) -> Iterator[Obstacle]:
         (moe.elastic_ep_backend, "elastic expert parallelism", "drop --elastic-ep-backend"),
         (parallel.dwdp_size > 1, "distributed weight data parallelism", "drop --dwdp-size"),
         (parallel.attn_dp_size > 1, "data-parallel attention", "run separate replicas"),
-        (parallel.nnodes > 1, obstacles.HOSTS, "serve on one host"),
         (parallel.attn_cp_size > 1, "prefill context parallelism", off),
         (execution.overlap.enable_two_batch_overlap, "--enable-two-batch-overlap", drop),
         (pdmux, "--enable-pdmux", drop),

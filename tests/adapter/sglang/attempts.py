@@ -40,7 +40,6 @@ FLAGS = {
     "paged": {"enable_paged_experts": True},
     "eplb": {"enable_eplb": True},
     "micro_batches": {"enable_two_batch_overlap": True},
-    "hosts": {"ranks": 2, "nnodes": 2},
     "offload": {"cpu_offload_gb": 1},
     "sharded_state": {"load_format": "sharded_state"},
     "weight_cache": {"weight_cache_mode": "client"},

@@ -17,7 +17,6 @@ REASONS = {
     "paged": "paged experts",
     "eplb": "expert load balancing",
     "micro_batches": "--enable-two-batch-overlap",
-    "hosts": "ranks on several hosts",
     "offload": "weight offloading",
     "sharded_state": "--load-format sharded_state",
     "weight_cache": "a weight cache",
