@@ -11,6 +11,7 @@ from dsv41_moe.adapter.drift.patch import Function, Hooks
 from dsv41_moe.adapter.layer import Layer, Register, cache_key, obstacles, refusal
 from dsv41_moe.adapter.status import ranks
 from dsv41_moe.adapter.vllm import audit, formats, translate, variants
+from dsv41_moe.adapter.vllm.method import sharing
 from dsv41_moe.adapter.vllm.target import WATCHED
 
 logger = init_logger("vllm.dsv41_moe")  # under vLLM's handlers
@@ -39,7 +40,7 @@ def _claim(register: Register, stock: Function, layer: Any, *args: Any, **kwargs
         if not formats.is_mxfp4(chosen):
             return chosen
         describe = partial(translate.describe, method=chosen)
-        if claimed := register.claim(layer, describe, get_tp_group()):
+        if claimed := register.claim(layer, describe, sharing(layer.moe_config)):
             return variants.in_place_of(chosen, layer.moe_config, claimed)
     return stock(layer, *args, **kwargs)
 

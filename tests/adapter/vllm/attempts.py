@@ -26,13 +26,6 @@ SHAPE = LayerShape("plain", 4, 64, 64, 2)
 DEEPSEEK = replace(SHAPE, family="deepseek")
 
 
-class PackedConfig(mxfp4.Mxfp4Config):
-    """Chooses the method of a compressed-tensors checkpoint."""
-
-    def get_quant_method(self, layer, prefix):
-        return mxfp4.PackedMxfp4MoEMethod(layer.moe_config)
-
-
 def _loaded(name, edit=lambda tensors: None):
     tensors = oracle.checkpoint(SHAPE.experts, SHAPE.hidden, SHAPE.intermediate)
     edit(tensors)
@@ -85,13 +78,12 @@ def _cases(config):
         "monokernel": configured(config.kernel_config, monokernel=True),
         "micro_batches": configured(config.parallel_config, enable_dbo=True),
         "offload": configured(config.offload_config.uva, cpu_offload_gb=1),
-        "hosts": configured(config.parallel_config, nnodes=2),
+        "elastic": configured(config.parallel_config, enable_elastic_ep=True),
         "lora": configured(config, lora_config=mock.Mock(target_modules=None)),
         "weight_on_input": built(apply_router_weight_on_input=True),
         "gelu": built(activation="gelu"),
         "alpha": built(swiglu_alpha=1.5),
         "half": built(params_dtype=torch.float16),
-        "packed": built(quant_config=PackedConfig()),
         "split_group": built(LayerShape("plain", 4, 64, 48, 2)),
         "unloaded": partial(
             _converted, edit=lambda tensors: tensors.update(w2_scale=tensors["w2_scale"][:0])
