@@ -90,8 +90,8 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
     mk_can_overlap_shared_experts = False
     topk_indices_dtype = None
 
-    def __init__(self, moe: Any, layer: Layer) -> None:
-        super().__init__(moe)
+    def __init__(self, moe: Any, layer: Layer, *args: Any, **kwargs: Any) -> None:
+        super().__init__(moe, *args, **kwargs)
         self.claimed = layer
 
     @cached_property
