@@ -12,10 +12,13 @@ from typing import Self
 import msgspec
 
 MAX_LAYERS = 4096
-FAULT, LATCH, LINGER_SECONDS = range(3)
+FAULT, LATCH, LINGER_SECONDS, _CLOSED = range(4)
 """Indices of int64 words. The device writes the low half of the first, and the host the others."""
 _COUNTERS = 16
-_BYTES = 8 * (_COUNTERS + 2 * MAX_LAYERS)
+_CLOSURES = _COUNTERS + 2 * MAX_LAYERS
+"""For each layer, its calls when it was closed and the fault that one more is, or 0 if it is open.
+No tag from the word `_CLOSED` on is closed."""
+_BYTES = 8 * (_CLOSURES + 2 * MAX_LAYERS)
 _DEFAULT_LINGER_SECONDS = 5
 _MFD_CLOEXEC = 1
 
@@ -70,4 +73,31 @@ class Ledger:
         words = self.words
         if (word := words[FAULT]) and not words[LATCH]:
             words[LATCH] = word
+        if words[_CLOSED] and not words[LATCH]:
+            self._latch_calls_of_closed_layers()
         return words[LATCH]
+
+    def close(self, tag: int, word: int) -> None:
+        """From now on, a call of this layer is the fault `word`. The device must be idle."""
+        words, at = self.words, _CLOSURES + 2 * tag
+        if not words[at + 1]:
+            words[at] = self.counts(tag)[0]
+        words[at + 1] = word
+        words[_CLOSED] = max(words[_CLOSED], tag + 1)
+
+    def open_again(self, tag: int) -> None:
+        """A call that came meanwhile stays a fault. The device must be idle."""
+        self.fault()
+        words = self.words
+        words[_CLOSURES + 2 * tag + 1] = 0
+        if not any(words[_CLOSURES + 1 : _CLOSURES + 2 * words[_CLOSED] : 2]):
+            words[_CLOSED] = 0
+
+    def _latch_calls_of_closed_layers(self) -> None:
+        """The count is read first, since another process may open a layer and call it meanwhile."""
+        words = self.words
+        for tag in range(words[_CLOSED]):
+            at = _CLOSURES + 2 * tag
+            if words[_COUNTERS + 2 * tag] > words[at] and (word := words[at + 1]):
+                words[LATCH] = word
+                return

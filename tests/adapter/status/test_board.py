@@ -12,7 +12,7 @@ import pytest
 from torch import distributed
 
 from dsv41_moe.adapter.status import Board, Fault, ranks
-from dsv41_moe.adapter.status.ledger import FAULT, LATCH, LINGER_SECONDS, Ledger
+from dsv41_moe.adapter.status.ledger import FAULT, LATCH, LINGER_SECONDS, Ledger, counters_at
 from dsv41_moe.kernels.refusal import Refusal
 from tests.adapter.status.reports import IDENTITY, report
 
@@ -53,6 +53,23 @@ def test_a_step_is_held_for_the_linger_and_then_raises_unless_a_gate_revives_it(
     words[FAULT], words[LINGER_SECONDS] = 1, 0
     with pytest.raises(Refusal, match="fault 1 on rank 0"):
         Board(reports).hold(logger)
+
+
+@pytest.mark.parametrize("opened_again", [False, True])
+def test_a_call_is_a_fault_only_while_its_layer_is_closed(opened_again):
+    ledger = Ledger.create()
+    reader = Ledger.open(ledger.address)
+    ledger.words[counters_at(1).start] = 5
+    for tag in (1, 2):
+        ledger.close(tag, 256 * tag + 2)
+    ledger.open_again(2)
+    for tag in (0, 2):
+        ledger.words[counters_at(tag).start] += 1
+    assert reader.fault() == 0
+    ledger.words[counters_at(1).start] += 1
+    if opened_again:
+        ledger.open_again(1)
+    assert reader.fault() == 256 + 2
 
 
 def test_a_ledger_needs_no_memfd_in_os_and_passes_to_no_other_program(monkeypatch):
