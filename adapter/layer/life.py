@@ -8,21 +8,32 @@ import torch
 
 from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from dsv41_moe.adapter.drift.inspection import triton_version
+from dsv41_moe.adapter.layer import marks
 from dsv41_moe.adapter.layer.claim import LayerSpec, claim, naming, refusal
-from dsv41_moe.adapter.layer.obstacles import RELOADING, UNCONVERTED, Obstacle, uncovered
-from dsv41_moe.adapter.layer.runtime import Prepared, Runtime
+from dsv41_moe.adapter.layer.marks import Parts
+from dsv41_moe.adapter.layer.obstacles import (
+    HALF_LOADED,
+    RELOADING,
+    TOO_WIDE_NOW,
+    UNCONVERTED,
+    Obstacle,
+    uncovered,
+)
+from dsv41_moe.adapter.layer.room import Room
+from dsv41_moe.adapter.layer.runtime import Prepared, Runtime, synchronize
 from dsv41_moe.adapter.notation import format_sizes
 from dsv41_moe.adapter.planning.graphs import cover
 from dsv41_moe.adapter.settings import SWITCH
 from dsv41_moe.adapter.status import LayerReport
 from dsv41_moe.kernels.moe import Checkpoint, Experts
-from dsv41_moe.kernels.moe.mxfp4 import NAN_SCALE
 from dsv41_moe.kernels.plans import Precision
+from dsv41_moe.kernels.refusal import Refusal
+
+_KEYS = ("w13_codes", "w13_residuals", "w2_codes", "w2_residuals", "w13_bias", "w2_bias")
 
 
 def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    synchronize(device)
     return time.perf_counter()
 
 
@@ -39,26 +50,17 @@ class Layer:
                 raise refusal(spec.name, uncovered(format_sizes(rows)))
         self.spec = spec
         self._runtime = runtime
-        self._converted: Prepared | None = None
+        self._prepared: Prepared | None = None
+        self._stop: Refusal | None = refusal(spec.name, UNCONVERTED)
+        self._unbiased: set[str] = set()
+        self._room = Room({})
+        self._reopened = False
         self._addresses: tuple[int, int] | None = None
         self._seconds = (0.0, 0.0)
 
-    def _first_scales(
-        self, w13_scale: torch.Tensor, w2_scale: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        """Every expert's first scale byte in each projection, which no shard's padding covers."""
-        up_row = 1 if self.spec.interleaved else self.spec.intermediate
-        return {
-            "gate": w13_scale[:, 0, 0],
-            "up": w13_scale[:, up_row, 0],
-            "down": w2_scale[:, 0, 0],
-        }
-
     def mark_unloaded(self, w13_scale: torch.Tensor, w2_scale: torch.Tensor) -> None:
-        """Plant bytes for the loader to overwrite: engines do not notice weights left unfilled."""
-        if self.spec.from_checkpoint:
-            for marks in self._first_scales(w13_scale, w2_scale).values():
-                marks.fill_(NAN_SCALE)
+        """Before the first load. Only scales are marked, since dummy loading leaves the codes."""
+        marks.plant(self.spec, {"w13_residuals": w13_scale, "w2_residuals": w2_scale})
 
     def convert(
         self,
@@ -71,47 +73,48 @@ class Layer:
 
         Returns the packed tensors, for the engine to own. `on_every_rank` tells whether a
         condition holds on all the ranks that share this layer.
+
+        After `reopen`, it fills the packed tensors of the first time, and needs no other rank. If
+        it then refuses, the layer stays closed.
         """
+        given = zip(_KEYS, (*weights, *biases), strict=True)
+        parts = {key: tensor for key, tensor in given if tensor is not None}
+        if self._prepared is not None:
+            return self._refill(parts)
         spec, settings = self.spec, self._runtime.settings
-        if self._converted is not None:
-            raise refusal(spec.name, RELOADING)
-        w13, w13_scale, w2, w2_scale = weights
-        w13_bias, w2_bias = biases
-        began = _clock(w2.device)
-        self._require_loaded(w13_scale, w2_scale)
-        with naming(spec.name):
-            checkpoint = Checkpoint(
-                w13,
-                w13_scale,
-                w2,
-                w2_scale,
-                w13_bias,
-                w2_bias,
-                top_k=spec.top_k,
-                interleaved=spec.interleaved,
-            )
+        began = _clock(weights[0].device)
+        checkpoint = self._checkpoint(parts)
         precision = self._precision(checkpoint, on_every_rank)
         with naming(spec.name):
             experts = Experts.from_checkpoint(
                 checkpoint, spec.activation, precision, settings.backend
             )
             packed = _clock(experts.device)
-            self._converted = self._runtime.prepare(spec, experts, expert_map)
+            self._prepared = self._runtime.prepare(spec, experts, expert_map)
         self._seconds = packed - began, _clock(experts.device) - packed
         tensors = experts.tensors()
         self._addresses = tensors["w13_codes"].data_ptr(), tensors["w2_codes"].data_ptr()
+        # A checkpoint may lack the biases that its model has, and so may those that follow it.
+        self._unbiased = {key for key in _KEYS[4:] if key in tensors and not tensors[key].any()}
+        self._room, self._stop = Room(parts), None
         return tensors
 
-    def _require_loaded(self, w13_scale: torch.Tensor, w2_scale: torch.Tensor) -> None:
-        for projection, marks in self._first_scales(w13_scale, w2_scale).items():
-            if missing := (marks == NAN_SCALE).nonzero().flatten().tolist():
-                obstacle = Obstacle(
-                    f"the {projection} scales of {len(missing)} of its {len(marks)} experts, from "
-                    f"expert {missing[0]} on this rank, were never loaded or are NaN",
-                    "a checkpoint that has every expert tensor, under the name the model expects",
-                    "check the checkpoint's tensor names and that it is complete",
-                )
-                raise refusal(self.spec.name, obstacle)
+    def _checkpoint(self, parts: Parts) -> Checkpoint:
+        spec = self.spec
+        for obstacle in marks.survivors(spec, parts):
+            raise refusal(spec.name, obstacle)
+        w13, w13_scale, w2, w2_scale = (parts[key] for key in _KEYS[:4])
+        biases = parts.get("w13_bias"), parts.get("w2_bias")
+        with naming(spec.name):
+            return Checkpoint(
+                w13,
+                w13_scale,
+                w2,
+                w2_scale,
+                *biases,
+                top_k=spec.top_k,
+                interleaved=spec.interleaved,
+            )
 
     def _precision(
         self, checkpoint: Checkpoint, on_every_rank: Callable[[bool], bool]
@@ -130,10 +133,73 @@ class Layer:
             raise refusal(self.spec.name, obstacle)
         return "fp8"
 
-    def converted(self) -> Prepared:
-        if self._converted is None:
+    @property
+    def was_converted(self) -> bool:
+        return self._prepared is not None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._stop is None
+
+    def _kept(self) -> Prepared:
+        """What outlasts a reload, ready or not."""
+        if self._prepared is None:
             raise refusal(self.spec.name, UNCONVERTED)
-        return self._converted
+        return self._prepared
+
+    def converted(self) -> Prepared:
+        """A refusal unless the layer is ready to run."""
+        if (stop := self._stop) is not None:
+            raise Refusal(stop.found, stop.required, stop.remedy)
+        return self._prepared  # type: ignore[return-value]
+
+    def packed(self) -> dict[str, torch.Tensor]:
+        """The tensors that the kernels read. They never move."""
+        return self._kept().experts.tensors()
+
+    def close(self, obstacle: Obstacle) -> None:
+        """Until it is converted again, refuse calls, and make a graph's replay of one a fault."""
+        if self.is_ready:
+            self._runtime.close(self._kept().experts)
+        self._stop, self._reopened = refusal(self.spec.name, obstacle), False
+
+    def room(self) -> dict[str, torch.Tensor]:
+        """Where to load new weights in place. Asking changes nothing."""
+        return self._room.around(self.packed())
+
+    @torch.inference_mode()
+    def reopen(self, parts: Parts) -> None:
+        """Close the layer, and clear and mark `parts` for a loader: its `room()`, or any others."""
+        self.close(HALF_LOADED)
+        for tensor in parts.values():
+            tensor.data.zero_()
+        marks.plant(self.spec, {key: parts[key] for key in parts.keys() - self._unbiased})
+        self._reopened = True
+
+    @torch.inference_mode()
+    def _refill(self, parts: Parts) -> dict[str, torch.Tensor]:
+        if not self._reopened:
+            self.converted()
+            raise refusal(self.spec.name, RELOADING)
+        self._reopened = False
+        experts = self._kept().experts
+        try:
+            checkpoint = self._checkpoint(parts)
+            if experts.precision == "fp8" and not checkpoint.fits("fp8"):
+                raise refusal(self.spec.name, TOO_WIDE_NOW)
+            with naming(self.spec.name):
+                fresh = Experts.from_checkpoint(
+                    checkpoint, self.spec.activation, experts.precision, experts.backend
+                ).tensors()
+        except Refusal as error:
+            self._stop = Refusal(error.found, error.required, error.remedy)  # less its frames
+            raise
+        packed = experts.tensors()
+        for key, tensor in packed.items():
+            tensor.copy_(fresh[key])
+        self._runtime.open_again(experts)
+        self._stop = None
+        return packed
 
     def run(
         self,
@@ -142,12 +208,16 @@ class Layer:
         topk_weights: torch.Tensor,
         out: torch.Tensor | None = None,
         held: tuple[torch.Tensor, torch.Tensor] | None = None,
+        lane: int = 0,
     ) -> torch.Tensor:
-        """Ids count the experts of all ranks. `held` is what the engine now has as w13 and w2."""
+        """Ids count the experts of all ranks. `held` is what the engine now has as w13 and w2.
+
+        Calls that may overlap in time must be in different lanes, of which the limits say how many.
+        """
+        experts, _, schedule, expert_map, _, _, lanes = self.converted()
         if held is not None and (held[0].data_ptr(), held[1].data_ptr()) != self._addresses:
             raise refusal(self.spec.name, UNCONVERTED)
-        experts, workspace, schedule, expert_map, _, _ = self.converted()
-        return experts(tokens, topk_ids, topk_weights, expert_map, out, workspace, plan=schedule)
+        return experts(tokens, topk_ids, topk_weights, expert_map, out, lanes[lane], plan=schedule)
 
     def report(self) -> LayerReport:
         experts = self.converted().experts
@@ -164,10 +234,10 @@ class Layer:
     def constants(self) -> str:
         """All that makes this layer's code differ from another's, as far as it is known yet."""
         spec, settings = self.spec, self._runtime.settings
-        if self._converted is None:
+        if self._prepared is None:
             return repr((spec.geometry("bf16"), spec.activation, settings.precision))
-        experts = self._converted.experts
-        return repr((self._converted.key, spec.activation, experts.backend))
+        experts = self._prepared.experts
+        return repr((self._prepared.key, spec.activation, experts.backend))
 
 
 def cache_key(layers: Sequence[Layer]) -> dict[str, object]:

@@ -16,9 +16,19 @@ class Obstacle(NamedTuple):
 
 
 RELOADING = Obstacle(
-    "its weights are being loaded a second time",
-    "weights that stay as they were converted at start-up",
-    "restart the server on the new weights",
+    "its weights are being loaded a second time, over the converted ones",
+    "a checkpoint's tensors, in an update that the engine begins and finishes",
+    "send such an update, restart the server on the new weights",
+)
+HALF_LOADED = Obstacle(
+    "its weights are being reloaded, and the update has not finished",
+    "a finished update before the next request",
+    "send a whole update",
+)
+TOO_WIDE_NOW = Obstacle(
+    "it has run in fp8 since start-up, and a row's new scales are too far apart for that",
+    "new weights that the layer's precision keeps exact",
+    f"send other weights, restart the server with {SWITCH}_PRECISION=bf16",
 )
 UNCONVERTED = Obstacle(
     "its weights reached our kernels unconverted",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from logging import Logger
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -41,7 +41,9 @@ def audit(model: str, found: Iterable[Layer | Decline]) -> ModelReport:
         else:
             declined.append(each)
     prepared = [layer.converted() for layer in layers]
-    scratch = sum(workspace.scratch.nbytes for workspace in {each.workspace for each in prepared})
+    scratch = sum(
+        lane.scratch.nbytes for lane in {lane for each in prepared for lane in each.lanes}
+    )
     plans = list({id(each.plan): each.plan for each in prepared}.values())
     return ModelReport(model, [layer.report() for layer in layers], declined, scratch, plans)
 
@@ -50,7 +52,12 @@ class Register:
     def __init__(self, inspection: Inspection, logger: Logger) -> None:
         self.strict = inspection.settings.strict
         self._inspection, self._logger = inspection, logger
-        self._runtime = Runtime(inspection.settings)
+        self._entered: WeakSet[torch.nn.Module] = WeakSet()
+        self.begin_engine()
+
+    def begin_engine(self) -> None:
+        """The layers that follow share no scratch, ledger or report with those before them."""
+        self._runtime = Runtime(self._inspection.settings)
         self._models: WeakKeyDictionary[torch.nn.Module, ModelReport] = WeakKeyDictionary()
         self._met = False
 
@@ -68,8 +75,10 @@ class Register:
             return None
 
     def enter(self, model: torch.nn.Module, report: ModelReport, *, log: bool) -> None:
-        """Tell the other processes of an audited model. The first is the target."""
-        first = not self._models.get(model)
+        """Tell the other processes of an audited model. An engine's first is its target."""
+        if model in self._entered:  # a reload changes nothing that is reported
+            return
+        self._entered.add(model)
         self._models[model] = report
         if self.strict == 2 and not self.has_layers():
             raise Refusal(
@@ -77,7 +86,7 @@ class Register:
                 f"a layer for our kernels, under {SWITCH}_STRICT=2",
                 f"serve another model, or unset {SWITCH}_STRICT",
             )
-        if log and first:
+        if log:
             report.log(self._logger, self._inspection.summary())
         ledger = self._runtime.ledger.address if self.has_layers() else None
         models = list(self._models.values())

@@ -1,6 +1,6 @@
-"""What the layers of a process share: settings, plans, a ledger, and a scratch for each device."""
+"""What the layers of an engine share: settings, plans, a ledger, and a scratch for each lane."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
 from itertools import count
 from typing import NamedTuple
@@ -14,10 +14,12 @@ from dsv41_moe.adapter.planning import LayerPlan, plan_layer
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.status.ledger import FAULT, MAX_LAYERS, Ledger, counters_at
 from dsv41_moe.adapter.tuning import race, tables
+from dsv41_moe.kernels.faults import fault_word
 from dsv41_moe.kernels.moe import Experts, LayerKey, Workspace
 from dsv41_moe.kernels.plans import Precision, Schedule
 from dsv41_moe.kernels.refusal import Refusal
 
+NO_WEIGHTS = 2
 _PORTABLE_AND_MAPPED = 3
 
 
@@ -39,6 +41,11 @@ def _words(ledger: Ledger, for_gpu: bool) -> torch.Tensor:
     return words
 
 
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 class Prepared(NamedTuple):
     experts: Experts
     workspace: Workspace
@@ -46,12 +53,16 @@ class Prepared(NamedTuple):
     expert_map: torch.Tensor | None
     key: LayerKey
     plan: LayerPlan
+    lanes: tuple[Workspace, ...]
+    """One for each of the calls that can overlap. The first is `workspace`."""
 
 
 class Runtime:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._workspaces: WeakValueDictionary[torch.device, Workspace] = WeakValueDictionary()
+        self._workspaces: WeakValueDictionary[tuple[torch.device, int], Workspace] = (
+            WeakValueDictionary()
+        )
         self._tuned: dict[tables.TableKey, tuple[Override, ...]] = {}
         self._plan = cache(plan_layer)
         self._tags = count()
@@ -70,7 +81,8 @@ class Runtime:
         self, spec: LayerSpec, experts: Experts, expert_map: torch.Tensor | None
     ) -> Prepared:
         """Plan a converted layer, reserve its scratch, compile its kernels, and start its count."""
-        workspace, key = self._workspace(experts.device), experts.layer.key(expert_map)
+        lanes = tuple(self._workspace(experts.device, lane) for lane in range(spec.limits.lanes))
+        workspace, key = lanes[0], experts.layer.key(expert_map)
         plan = self.plan(spec, experts.precision)
         if experts.backend != "reference":
             table = tables.table_key(experts, expert_map, spec.routed_experts)
@@ -78,16 +90,28 @@ class Runtime:
             plan = self.plan(spec, experts.precision, self._tuned_plans(table, run))
         schedule = plan.schedule()
         experts.warm(schedule.chunk, workspace, expert_map, schedule.plans)
-        self._enter_in_ledger(experts, workspace)
-        return Prepared(experts, workspace, schedule, expert_map, key, plan)
+        for other in lanes[1:]:
+            other.reserve(experts.geometry, schedule.chunk)
+        self._enter_in_ledger(experts, lanes)
+        return Prepared(experts, workspace, schedule, expert_map, key, plan, lanes)
 
-    def _enter_in_ledger(self, experts: Experts, workspace: Workspace) -> None:
+    def close(self, experts: Experts) -> None:
+        """Make a fault of any call that the device counts from now on."""
+        synchronize(experts.device)
+        self.ledger.close(experts.tag, fault_word(experts.tag, NO_WEIGHTS))
+
+    def open_again(self, experts: Experts) -> None:
+        synchronize(experts.device)
+        self.ledger.open_again(experts.tag)
+
+    def _enter_in_ledger(self, experts: Experts, lanes: Sequence[Workspace]) -> None:
         experts.tag = next(self._tags)
         if experts.tag >= MAX_LAYERS:
             raise Refusal("it is one too many", f"{MAX_LAYERS} in a process", "restart the process")
         words = _words(self.ledger, experts.device.type == "cuda")
         experts.counters = words[counters_at(experts.tag)]
-        workspace.fault = words[FAULT : FAULT + 1].view(torch.int32)[:1]
+        for workspace in lanes:
+            workspace.fault = words[FAULT : FAULT + 1].view(torch.int32)[:1]
 
     def _tuned_plans(
         self, key: tables.TableKey, run: Callable[[], list[Override]]
@@ -97,8 +121,9 @@ class Runtime:
             self._tuned[key] = tuple(found)
         return self._tuned[key]
 
-    def _workspace(self, device: torch.device) -> Workspace:
-        workspace = self._workspaces.get(device)
+    def _workspace(self, device: torch.device, lane: int) -> Workspace:
+        workspace = self._workspaces.get((device, lane))
         if workspace is None:
-            workspace = self._workspaces[device] = Workspace(device, self.settings.scratch_mb << 20)
+            workspace = Workspace(device, self.settings.scratch_mb << 20)
+            self._workspaces[device, lane] = workspace
         return workspace

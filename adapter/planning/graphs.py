@@ -26,6 +26,8 @@ class Limits:
     """How to have the engine capture every decode batch."""
     prefill_rows: tuple[int, ...] = ()
     """Of the graphs that take no decode batch."""
+    lanes: int = 1
+    """How many calls can overlap in time, as micro-batches on streams of their own do."""
 
     def batches(self, decode: Decode) -> range:
         return range(1, min(decode.max_batch, self.max_tokens // decode.width) + 1)
