@@ -39,6 +39,16 @@ TpOption = Annotated[int, typer.Option(min=1, max=1024, help="Tensor-parallel ra
 EpOption = Annotated[bool, typer.Option("--ep", help="Give each rank whole experts.")]
 
 
+class Quantization(StrEnum):
+    MXFP4 = "mxfp4"
+
+
+QuantizationOption = Annotated[
+    Quantization | None,
+    typer.Option(help="The engine rounds the experts as it loads them.", case_sensitive=False),
+]
+
+
 def _progress(message: str) -> None:
     typer.echo(message, err=True)
 
@@ -88,13 +98,15 @@ def check(
     engine: EngineOption = None,
     tp: TpOption = 1,
     ep: EpOption = False,
+    quantization: QuantizationOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Before a deploy: check the settings, the pin, drift, the GPU and a model."""
     from dsv41_moe.adapter.cli.show import show_check
     from dsv41_moe.adapter.preflight.check import run_check
 
-    planned = None if model is None else deployment(engine, model, Launch(tp, ep))
+    launch = Launch(tp, ep, online=bool(quantization))
+    planned = None if model is None else deployment(engine, model, launch)
     _finish(run_check(driver(engine).target, planned), show_check, as_json)
 
 
@@ -128,6 +140,7 @@ def plan(
     engine: EngineOption = None,
     tp: TpOption = 1,
     ep: EpOption = False,
+    quantization: QuantizationOption = None,
     max_tokens: MaxTokensOption = None,
     max_requests: Annotated[int | None, _engine_limit("The most requests in a batch.")] = None,
     graph_bs: Annotated[
@@ -142,7 +155,7 @@ def plan(
         from dsv41_moe.adapter.preflight.plan import run_plan
 
         batches = parsed("--graph-bs", graph_bs, notation.parse_sizes, notation.SIZES)
-        launch = Launch(tp, ep, spec_tokens, max_tokens, max_requests, batches)
+        launch = Launch(tp, ep, spec_tokens, max_tokens, max_requests, batches, bool(quantization))
         result = run_plan(deployment(engine, model, launch), read_settings())
     _finish(result, show_plan, as_json)
 
@@ -181,7 +194,8 @@ def _subject(
 
     flags = parsed("--engine-args", f"'{args}'", shlex.split, "flags as a shell would read them")
     if model is not None:  # refuse in seconds what a server would refuse in minutes
-        run_plan(deployment(engine, model, Launch(tp, ep)), read_settings())
+        launch = Launch(tp, ep, online=any("mxfp4" in flag for flag in flags))
+        run_plan(deployment(engine, model, launch), read_settings())
     return Subject(driver(engine), model, tp, ep, flags)
 
 
@@ -320,6 +334,7 @@ def tune(
     engine: EngineOption = None,
     tp: TpOption = 1,
     ep: EpOption = False,
+    quantization: QuantizationOption = None,
     max_tokens: MaxTokensOption = None,
     spec_tokens: SpecOption = 0,
     out: Annotated[
@@ -329,13 +344,14 @@ def tune(
 ) -> None:
     """Race every plan on this GPU, and write the tables that servers pick up."""
     if model is None:
-        _require_unused({"--tp": tp > 1, "--ep": ep, "--spec-tokens": spec_tokens}, "a MODEL")
+        given = {"--tp": tp > 1, "--ep": ep, "--quantization": quantization}
+        _require_unused(given | {"--spec-tokens": spec_tokens}, "a MODEL")
     with _no_traceback(as_json):
         settings = read_settings()
         from dsv41_moe.adapter.cli.show_speed import show_tune, watch_heats
         from dsv41_moe.adapter.preflight.tune import entrants, run_tune
 
-        launch = Launch(tp, ep, spec_tokens, max_tokens)
+        launch = Launch(tp, ep, spec_tokens, max_tokens, online=bool(quantization))
         planned = None if model is None else deployment(engine, model, launch)
         layers = entrants(planned, shape or (), max_tokens, settings)
         result = run_tune(layers, settings, out, watch_heats)

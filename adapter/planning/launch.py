@@ -10,6 +10,7 @@ Format = Literal[
     "gpt-oss",
     "mxfp4",
     "compressed-tensors",
+    "inc",
     "quark",
     "online",
     "store_dtype",
@@ -28,6 +29,12 @@ class Launch(NamedTuple):
     max_requests: int | None = None
     graph_batches: Sequence[int] = ()
     """If given, the engine captures these decode batches and nothing else."""
+    online: bool = False
+    """The engine rounds experts that are not MXFP4 as it loads them."""
+
+
+Reason = tuple[str, str, str]
+"""What was found, what is required, and a remedy if there is one."""
 
 
 class Defaults(NamedTuple):
@@ -37,3 +44,5 @@ class Defaults(NamedTuple):
     """Whether ranks may hold different numbers of whole experts."""
     limits: Callable[[Launch, Format, bool], Limits]
     """Of the target, or of its DSpark draft if the last argument is true."""
+    unserved: Callable[[str, Format, bool], Reason | None] = lambda *_: None
+    """Of a `model_type` in one of the formats, under expert parallelism if the last is true."""

@@ -8,18 +8,28 @@ from typing import Any
 
 from dsv41_moe.adapter.files import read_json
 from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch
+from dsv41_moe.adapter.preflight.quantization import Stored, stored
 from dsv41_moe.kernels.plans import GROUP
 from dsv41_moe.kernels.refusal import Refusal
 
 _REQUIRED = "a model's folder, its config.json, or its name on the Hugging Face hub"
-_TAKEN = "a DeepSeek V4, gpt-oss or plain mxfp4 checkpoint"
+_STOCK = "serve it on the engine's own kernels"
 _SIZES = {
-    "experts": ("n_routed_experts", "num_local_experts", "num_experts"),
+    "experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
     "hidden": ("routed_expert_hidden_size", "hidden_size"),
     "intermediate": ("moe_intermediate_size", "intermediate_size"),
-    "top_k": ("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
+    "top_k": (
+        "num_experts_per_tok",
+        "num_experts_per_token",
+        "experts_per_token",
+        "moe_top_k",
+        "moe_k",
+    ),
 }
 """The keys that can give each size. The first that is present counts."""
+_ACTIVATIONS = (None, "silu", "situ", "swigluoai")
+_LIMITS_BY_LAYER = ("swiglu_limits", "expert_swiglu_limit_list")
+"""Step's and Ling's, which apply after the sigmoid."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class ExpertLayers:
     top_k: int
     trained_with_fp8: bool
     pads_shards: bool
+    biased: bool
 
     def shards(self, launch: Launch, engine: Defaults) -> list["ExpertLayers"]:
         """The layer as a rank has it. There are two kinds if whole experts do not divide evenly."""
@@ -88,7 +99,8 @@ class _Config:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._values = read_json(path, dict[str, Any], _REQUIRED, "correct the path or the file")
-        self._values |= self.section("text_config") | {"model_type": self.text("model_type")}
+        outer = {key: self._values.get(key) for key in ("model_type", "quantization_config")}
+        self._values |= self.section("text_config") | {key: v for key, v in outer.items() if v}
 
     def _first(self, keys: tuple[str, ...]) -> tuple[str, Any]:
         present = ((key, self._values[key]) for key in keys if self._values.get(key) is not None)
@@ -106,6 +118,12 @@ class _Config:
     def text(self, key: str) -> str:
         return str(self._values.get(key) or "")
 
+    def activation(self) -> Any:
+        limits = self._first(_LIMITS_BY_LAYER)[1]
+        if isinstance(limits, list) and any(limits):
+            return "SwiGLU with a limit after the sigmoid"
+        return self._first(("mlp_hidden_act", "hidden_act", "hidden_activation"))[1] or None
+
     def size(self, *keys: str, default: int | None = None) -> int:
         key, value = self._first(keys)
         if default is not None and not value:
@@ -115,50 +133,50 @@ class _Config:
         return value
 
 
-def _format(config: _Config) -> Format | None:
-    quantization = config.section("quantization_config")
-    method, model_type = quantization.get("quant_method"), config.text("model_type")
-    if model_type.startswith("deepseek_v4") and method in ("fp8", "deepseek_v4_fp8"):
-        dtype = config.text("expert_dtype") or quantization.get("expert_dtype", "fp4")
-        nvfp4 = str(quantization.get("moe_quant_algo")).upper() == "NVFP4"
-        return "deepseek" if dtype == "fp4" and not nvfp4 else None
-    if method in ("mxfp4", "gpt_oss_mxfp4"):
-        return "gpt-oss" if model_type == "gpt_oss" else "mxfp4"
-    if method != "fp8":
-        return None
-    if quantization.get("routed_experts_quant_method") == "mxfp4":
-        return "routed_experts_quant_method"
-    stored_as = quantization.get("store_dtype", quantization.get("expert_dtype"))
-    return "store_dtype" if stored_as == "mxfp4" else None
+def _format(model: str, config: _Config, online: bool) -> tuple[Format, bool]:
+    """And whether the experts' activations are meant to be FP8."""
+    quantization, model_type = config.section("quantization_config"), config.text("model_type")
+    match stored(quantization, model_type, config.text("expert_dtype")):
+        case Stored(kind, asks_for_fp8) if kind is not None:
+            # The engines read Kimi K3's as plain mxfp4, which asks for nothing.
+            return kind, asks_for_fp8 and not (model_type.startswith("kimi_k3") and kind != "quark")
+        case Stored(roundable=True) if online:
+            return "online", False
+        case Stored(roundable=roundable):
+            method = quantization.get("quant_method")
+    found = "is not quantised" if method is None else f"is quantised with {method!r:.60}"
+    raise Refusal(
+        f"{model} {found}, and has no MXFP4 experts in a format that we take",
+        "MXFP4 experts, or bf16, FP8 or NVFP4 ones that the engine rounds as it loads them",
+        f"{'pass --quantization mxfp4, or ' if roundable else ''}choose another checkpoint. "
+        "A server leaves experts that are not MXFP4 to the engine",
+    )
 
 
-def read_model(model: str, engine: Defaults) -> Model:
+def read_model(model: str, engine: Defaults, launch: Launch) -> Model:
     """A refusal if the plugin would not take the model's experts."""
     config = _Config(_locate(model))
-    if (kind := _format(config)) is None:
-        method = config.section("quantization_config").get("quant_method")
-        found = "is not quantised" if method is None else f"is quantised with {method!r:.60}"
-        raise Refusal(
-            f"{model} {found}, and has no MXFP4 experts in a format that we take",
-            _TAKEN,
-            "choose one. A server leaves experts that are not MXFP4 to the engine, "
-            "and refuses MXFP4 in any other format",
-        )
+    model_type = config.text("model_type")
+    kind, fp8 = _format(model, config, launch.online)
     if kind not in engine.formats:
         raise Refusal(
-            f"{model} marks its experts by {kind}, which {engine.title} does not serve",
-            "a DeepSeek V4 or gpt-oss checkpoint",
-            "choose one, or another --engine",
+            f"the format of {model} is {kind}, which {engine.title} does not serve on our kernels",
+            f"one of {', '.join(engine.formats)}",
+            "choose another checkpoint or --engine",
         )
-    if (activation := config.text("hidden_act")) not in ("", "silu"):
+    if reason := engine.unserved(model_type, kind, launch.expert_parallel and launch.ranks > 1):
+        found, required, remedy = reason
+        raise Refusal(f"{model}: {found}", required, remedy or _STOCK)
+    if (activation := config.activation()) not in _ACTIVATIONS:
         raise Refusal(
             f"the activation of {model} is {activation!r:.60}",
-            "SwiGLU, or gpt-oss's own",
-            "serve it on the engine's own kernels",
+            "SwiGLU, gpt-oss's kind of it, or SiTU",
+            _STOCK,
         )
     sizes = {name: config.size(*keys) for name, keys in _SIZES.items()}
+    gpt_oss = model_type == "gpt_oss"
     target = ExpertLayers(
-        **sizes, trained_with_fp8=kind == "deepseek", pads_shards=kind == "gpt-oss"
+        **sizes, trained_with_fp8=fp8, pads_shards=gpt_oss or kind == "online", biased=gpt_oss
     )
     if not config.size("dspark_block_size", "dspark_n_routed_experts", default=0):
         return Model(kind, target, None)

@@ -47,7 +47,7 @@ class RankLayer(NamedTuple):
 
 def rank_layers(deployment: Deployment, settings: Settings) -> Iterator[RankLayer]:
     engine, launch = deployment.engine, deployment.launch
-    model = read_model(deployment.model, engine)
+    model = read_model(deployment.model, engine, launch)
     parts: list[tuple[Role, ExpertLayers]] = [("target", model.target)]
     if launch.spec_tokens and model.draft:
         parts.append(("draft", model.draft))
@@ -57,7 +57,7 @@ def rank_layers(deployment: Deployment, settings: Settings) -> Iterator[RankLaye
         precision = settings.first_precision(layers.trained_with_fp8)
         for own in layers.shards(launch, engine):
             geometry = Geometry(own.experts, own.hidden, own.intermediate, own.top_k, precision)
-            layer = shipped.served_layer(geometry, biased=model.format == "gpt-oss", mapped=mapped)
+            layer = shipped.served_layer(geometry, biased=layers.biased, mapped=mapped)
             yield RankLayer(role, layer, layers.experts, limits)
 
 

@@ -1,7 +1,9 @@
-"""The limits that `vllm serve` takes on a Hopper GPU, for planning where vLLM is not installed."""
+"""What `vllm serve` takes on a Hopper GPU, for planning where vLLM is not installed."""
+
+from typing import get_args
 
 from dsv41_moe.adapter.planning import Decode, Limits
-from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch
+from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch, Reason
 
 _MAX_TOKENS, _MAX_REQUESTS, _GRAPH_ROWS = 8192, 1024, 512
 
@@ -40,4 +42,28 @@ def _limits(launch: Launch, _: Format, draft: bool) -> Limits:
     )
 
 
-DEFAULTS = Defaults("vLLM", ("deepseek", "gpt-oss", "mxfp4", "store_dtype"), True, _limits)
+def _unserved(model_type: str, kind: Format, expert_parallel: bool) -> Reason | None:
+    if model_type.startswith(("ergo", "muse_spark")):
+        return "its model sums the experts in a way of its own", "a weighted sum", ""
+    if model_type.startswith("llama4"):
+        return "its model applies routing weights to the input", "a weighted sum", ""
+    if kind == "routed_experts_quant_method" and not model_type.startswith("bailing"):
+        return f"vLLM reads {kind} only for Ling", "store_dtype, in any other model", ""
+    if model_type != "gpt_oss":
+        return None
+    if kind in ("compressed-tensors", "inc", "online"):
+        return (
+            f"it is gpt-oss, in the format {kind}",
+            "a format that vLLM's loader for gpt-oss reads whole",
+            "serve OpenAI's MXFP4 checkpoint, or a Quark one",
+        )
+    if kind == "quark" and expert_parallel:
+        return (
+            "it is gpt-oss from Quark, whose loader in vLLM cannot deal out whole experts",
+            "tensor parallelism",
+            "drop --enable-expert-parallel",
+        )
+    return None
+
+
+DEFAULTS = Defaults("vLLM", get_args(Format), True, _limits, _unserved)

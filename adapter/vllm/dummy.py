@@ -39,8 +39,10 @@ def _fill_experts(layer: Any, generator: torch.Generator) -> None:
     hidden, width = moe.hidden_dim_unpadded, moe.intermediate_size_per_partition_unpadded
     for scales in (layer.w13_weight_scale, layer.w2_weight_scale):
         scales.data.view(torch.uint8).random_(*workload.SCALE_BYTES, generator=generator)
+    codes_name = "weight_packed" if hasattr(layer, "w2_weight_packed") else "weight"
     w13, w2 = (
-        codes.data.view(torch.uint8).zero_() for codes in (layer.w13_weight, layer.w2_weight)
+        getattr(layer, f"{projection}_{codes_name}").data.view(torch.uint8).zero_()
+        for projection in ("w13", "w2")
     )
     in_turns = moe.activation.value == "swigluoai"
     gate_up = w13[:, : 2 * width] if in_turns else w13.unflatten(1, (2, -1))[:, :, :width]
@@ -62,5 +64,6 @@ def fill(model: torch.nn.Module) -> None:
                 if router is not None:
                     top_k = layer.moe_config.experts_per_token
                     _fill_router(router.weight.data, top_k, _seeded(name, router.weight))
-            if is_mxfp4(layer.quant_method):
-                _fill_experts(layer, _seeded(name, layer.w2_weight))
+            # Under online quantisation, the dummy loader has converted them already.
+            if is_mxfp4(layer.quant_method) and not layer.quant_method.uses_meta_device:
+                _fill_experts(layer, _seeded(name, layer.w2_weight_scale))

@@ -3,6 +3,24 @@
 from typing import Any
 
 from dsv41_moe.adapter.drift.classes import has_class
+from dsv41_moe.adapter.planning.launch import Format
+
+_TAKEN: dict[str, Format] = {
+    "GptOssMxfp4MoEMethod": "gpt-oss",
+    "Mxfp4MoEMethod": "mxfp4",
+    "MarlinMxfp4MoEMethod": "mxfp4",  # DeepSeek V4.1's on Hopper, which only pads differently
+    "PackedMxfp4MoEMethod": "compressed-tensors",
+    "CompressedTensorsW4A4Mxfp4MoEMethod": "compressed-tensors",
+    "CompressedTensorsW4A8Mxfp4MoEMethod": "compressed-tensors",
+    "INCMxfp4MoEMethod": "inc",
+    "QuarkOCP_MX_MoEMethod": "quark",
+    "Mxfp4OnlineMoEMethod": "online",
+}
+
+
+def format_of(method: Any) -> Format | None:
+    """Of an MXFP4 method that we can stand in for. A model's own subclass may do anything."""
+    return _TAKEN.get(type(method).__name__)
 
 
 def is_mxfp4(method: Any) -> bool:

@@ -5,35 +5,76 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, get_current_vllm_config
-from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
+from vllm.config.quantization import user_activation_override
 
+from dsv41_moe.adapter.drift.classes import has_class
 from dsv41_moe.adapter.layer import LayerSpec, Obstacle, obstacles, refusal
+from dsv41_moe.adapter.vllm.defaults import DEFAULTS
+from dsv41_moe.adapter.vllm.formats import format_of
 from dsv41_moe.adapter.vllm.limits import current_limits
 from dsv41_moe.adapter.vllm.modes import unserved_modes
 from dsv41_moe.kernels.moe import Activation
 from dsv41_moe.kernels.plans import GROUP
 
 _GPT_OSS = Activation(limit=7.0, alpha=1.702, up_offset=1.0)
-# DeepSeek V4.1's subclass on Hopper differs only in how it pads, and we do not pad.
-_TAKEN = {"GptOssMxfp4MoEMethod", "Mxfp4MoEMethod", "MarlinMxfp4MoEMethod"}
+_FUSED = Obstacle(
+    "a shared expert is fused among its routed ones",
+    "routed experts alone",
+    "turn the fusion of shared experts off",
+)
 
 
 def foreign_format(holder: Any) -> Obstacle:
     return obstacles.foreign_format("vLLM", holder, "--moe-backend")
 
 
+def _is_gpt_oss(layer: Any, method: Any) -> bool:
+    """Its gate and up rows take turns, and its loaders split them by whole groups."""
+    return format_of(method) == "gpt-oss" or has_class(layer, "gptoss")
+
+
+def _activation(moe: Any, gpt_oss: bool) -> Activation | Obstacle:
+    limit, alpha, offset = moe.swiglu_limit or None, moe.swiglu_alpha, moe.swiglu_beta or 0.0
+    match moe.activation.value, gpt_oss:
+        case "swigluoai_uninterleave", False:
+            return Activation(limit, 1.0 if alpha is None else alpha, offset)
+        case _ if alpha not in (None, 1) or offset:  # only some of vLLM's kernels would heed them
+            return obstacles.OWN_SWIGLU
+        case "swigluoai", True:
+            return _GPT_OSS
+        case "silu", False:
+            return Activation(limit)
+        case "situ", False if moe.activation_situ_beta:
+            linear_beta = max(moe.activation_situ_linear_beta or 0, 0)
+            return Activation.situ(moe.activation_situ_beta, linear_beta or None)
+    return obstacles.activation(moe.activation.value)
+
+
 def _obstacles(layer: Any, method: Any, config: Any) -> Iterator[Obstacle]:
-    moe = layer.moe_config
-    if type(method).__name__ not in _TAKEN:
+    moe, kind = layer.moe_config, format_of(method)
+    if kind is None:
         yield foreign_format(method)
+        return
     yield from unserved_modes(layer, config)
-    gpt_oss = isinstance(method, GptOssMxfp4MoEMethod)
-    if moe.activation.value != ("swigluoai" if gpt_oss else "silu"):
-        yield obstacles.activation(moe.activation.value)
-    if moe.swiglu_alpha not in (None, 1) or moe.swiglu_beta not in (None, 0):
-        yield obstacles.OWN_SWIGLU
-    if not gpt_oss:
-        yield from obstacles.split_groups(moe.intermediate_size_per_partition, moe.tp_size)
+    if layer.expert_map_manager.num_fused_shared_experts:
+        yield _FUSED
+    model = config.model_config.hf_config.model_type if config.model_config else ""
+    if reason := DEFAULTS.unserved(model, kind, moe.moe_parallel_config.use_ep):
+        yield Obstacle(*reason)
+    if kind != "online" and not _is_gpt_oss(layer, method):  # bf16 can be split anywhere
+        yield from obstacles.split_groups(moe.intermediate_size_per_partition_unpadded, moe.tp_size)
+
+
+def _asks_for_fp8(method: Any, moe: Any, config: Any) -> bool:
+    """Of activations. Where the checkpoint asks for fewer bits, we keep all of bf16's."""
+    key, overridden = user_activation_override("moe", config)
+    if not overridden:
+        key = (
+            getattr(method, "activation_key", None)
+            or getattr(method, "activation_quant_key", None)
+            or moe.qat_activation_key
+        )
+    return key is not None and key.dtype == torch.float8_e4m3fn
 
 
 def describe(layer: Any, method: Any) -> LayerSpec:
@@ -41,9 +82,11 @@ def describe(layer: Any, method: Any) -> LayerSpec:
     config, moe = get_current_vllm_config(), layer.moe_config
     for obstacle in _obstacles(layer, method, config):
         raise refusal(layer.layer_name, obstacle)
-    gpt_oss = isinstance(method, GptOssMxfp4MoEMethod)
-    trained_with = getattr(method, "activation_key", None) or moe.qat_activation_key
-    intermediate = moe.intermediate_size_per_partition
+    gpt_oss = _is_gpt_oss(layer, method)
+    if isinstance(activation := _activation(moe, gpt_oss), Obstacle):
+        raise refusal(layer.layer_name, activation)
+    # Kimi K3 widens narrow shards for the stock kernels, and we do without that.
+    intermediate = moe.intermediate_size_per_partition_unpadded
     padded = intermediate + -intermediate % GROUP
     return LayerSpec(
         name=layer.layer_name,
@@ -52,9 +95,9 @@ def describe(layer: Any, method: Any) -> LayerSpec:
         hidden=moe.hidden_dim,
         intermediate=padded,
         top_k=moe.experts_per_token,
-        activation=_GPT_OSS if gpt_oss else Activation(moe.swiglu_limit or None),
+        activation=activation,
         interleaved=gpt_oss,
-        trained_with_fp8=trained_with is not None and trained_with.dtype == torch.float8_e4m3fn,
+        trained_with_fp8=_asks_for_fp8(method, moe, config),
         dtype=moe.in_dtype,
         device=torch.device(moe.device),
         limits=current_limits(config),

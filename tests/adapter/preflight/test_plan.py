@@ -14,6 +14,16 @@ V41 = configs.DEEPSEEK_V41 | {
     "text_config": configs.DEEPSEEK_V41["text_config"] | {"moe_intermediate_size": 2304}
 }
 GPT_OSS = configs.SMALL_GPT_OSS | {"num_experts_per_tok": 4}
+INT4 = {"weights": {"type": "int", "num_bits": 4, "group_size": 32}, "targets": ["Linear"]}
+MX_A8 = configs.QUANTIZATION["compressed-tensors-a8"]["config_groups"]["group_0"]
+
+
+def in_groups(*groups):
+    quantization = {"quant_method": "compressed-tensors", "config_groups": dict(enumerate(groups))}
+    return configs.QWEN3 | {"quantization_config": quantization}
+
+
+MIXED = in_groups(INT4, MX_A8 | {"targets": ["re:.*mlp.experts.*"]})
 SIZES = ("role", "experts", "hidden", "intermediate", "top_k", "precision")
 
 
@@ -42,6 +52,10 @@ def geometries(*arguments, **variables):
             [("target", 384, 5120, 576, 6, "fp8"), ("draft", 128, 5120, 576, 3, "fp8")],
         ),
         (GPT_OSS, "--tp 2 --spec-tokens 3", [("target", 8, 256, 96, 4, "bf16")]),
+        (configs.DEEPSEEK_V4_PRO, "--tp 8", [("target", 384, 7168, 384, 6, "fp8")]),
+        (configs.KIMI_K3, "--tp 16", [("target", 896, 3584, 192, 16, "bf16")]),
+        (configs.QWEN3, "--tp 16 --quantization MXFP4", [("target", 128, 2048, 64, 8, "bf16")]),
+        (MIXED, "", [("target", 128, 2048, 768, 8, "fp8")]),
         (GPT_OSS, "--tp 3 --ep", [("target", n, 256, 160, 4, "bf16") for n in (3, 2)]),
     ],
 )
@@ -95,6 +109,13 @@ def test_a_hub_name_fetches_the_config_alone(model):
         (GPT_OSS | {"hidden_size": "256"}, "", "gives hidden_size as '256'"),
         (GPT_OSS | {"hidden_size": 250}, "", "the hidden size is 250"),
         (GPT_OSS | {"hidden_act": "gelu"}, "", "is 'gelu'"),
+        (configs.QWEN3, "", "pass --quantization mxfp4"),
+        (in_groups(INT4), "--quantization mxfp4", "Remedy: choose another checkpoint"),
+        (in_groups(INT4, MX_A8 | {"targets": ["re:.*shared_experts.*"]}), "", "has no MXFP4"),
+        (in_groups(None, 3), "", "has no MXFP4"),
+        (configs.MIMO | {"swiglu_limits": [0, 7]}, "", "a limit after the sigmoid"),
+        (configs.MIMO | {"mlp_hidden_act": "relu2"}, "", "is 'relu2'"),
+        (configs.MIMO | {"model_type": "ergo"}, "", "sums the experts in a way of its own"),
         ('{"a": 1,\n}', "", "cannot be read: "),
         ("[]", "", "Expected `object`"),
         pytest.param("[" * 200_000, "", "cannot be read: ", id="deep"),
