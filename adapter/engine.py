@@ -22,13 +22,13 @@ ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACK
 
 def has_gpu(settings: Settings) -> bool:
     """Whether a command runs its engine on our tuned kernels, and not on the CPU."""
-    return settings.backend == "auto" and has_kernels(torch.device("cuda"))
+    return settings.backend != "reference" and has_kernels(torch.device("cuda"))
 
 
 def where_it_runs() -> dict[str, bool]:
     """In an engine's process: whether it has a `gpu`, and whether it can capture `graphs`."""
     gpu = os.environ.get("TRITON_INTERPRET") != "1"
-    return {"gpu": gpu, "graphs": gpu and read_settings().backend == "auto"}
+    return {"gpu": gpu, "graphs": gpu and read_settings().backend != "reference"}
 
 
 class Generation(NamedTuple):

@@ -47,7 +47,9 @@ class Settings(msgspec.Struct, frozen=True):
 
     strict: Annotated[int, _form("0, 1 or 2", ge=0, le=2)] = 1
     precision: Annotated[Literal["auto", "fp8", "bf16"], _form("auto, fp8 or bf16")] = "auto"
-    backend: Annotated[Literal["auto", "reference"], _form("auto or reference")] = "auto"
+    backend: Annotated[Literal["auto", "mma", "reference"], _form("auto, mma or reference")] = (
+        "auto"
+    )
     scratch_mb: Annotated[int, _form("a whole number of MiB from 1 to 65536", ge=1, le=65536)] = (
         2048
     )

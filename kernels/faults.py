@@ -1,7 +1,12 @@
 """What a fault word says. It is zero, or a code below the tag of the layer that set it."""
 
 BAD_EXPERT_ID = 1
-MEANINGS = {BAD_EXPERT_ID: "an id names no expert"}
+NO_WEIGHTS = 2
+"""The host finds this one, from the counters."""
+MEANINGS = {
+    BAD_EXPERT_ID: "an id names no expert",
+    NO_WEIGHTS: "it ran on weights that were half reloaded, refused or discarded",
+}
 _CODES = 256
 
 

@@ -9,21 +9,31 @@ from hypothesis import settings
 
 from dsv41_moe.adapter.cli.engines import driver
 from dsv41_moe.kernels.moe import has_kernels
+from dsv41_moe.kernels.moe.devices import gpu_of
+from tests.kernels.posing import pose
 from tests.paths import python_path
+
+CUDA = torch.device("cuda")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+def lacks_fp8():
+    return has_kernels(CUDA) and "fp8" not in gpu_of(CUDA).precisions
 
 
 def pytest_configure():
     """Some processes inherit PYTHONPATH, and others are handed sys.path."""
     sys.path.append(startup := str(Path(__file__).with_name("startup")))
     os.environ["PYTHONPATH"] = python_path(behind=startup)
+    pose()
 
 
 def pytest_collection_modifyitems(items):
     missing = {
-        "gpu": None if has_kernels(torch.device("cuda")) else "needs a Hopper GPU",
+        "gpu": None if has_kernels(CUDA) else "needs a GPU that the kernels run on",
+        "fp8": "needs a GPU with FP8" if lacks_fp8() else None,
         "vllm": None if find_spec("vllm") else "needs vLLM",
         "sglang": None if find_spec("sglang") else "needs SGLang",
     }
@@ -39,7 +49,7 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="session", params=["fp8", "bf16"])
+@pytest.fixture(scope="session", params=[pytest.param("fp8", marks=pytest.mark.fp8), "bf16"])
 def precision(request):
     return request.param
 

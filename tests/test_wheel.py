@@ -63,7 +63,7 @@ def test_a_checkout_says_that_it_is_one():
         ("dsv41_moe/kernels/moe/layout.py", "# a comment", "as built from"),
         ("dsv41_moe/kernels/moe/layout.py", "SLICE_BYTES = 1", "refuses: the kernels in"),
         ("dsv41_moe/kernels/moe/extra.py", "", "refuses: the kernels in"),
-        ("dsv41_moe/kernels/moe/hopper/gemm.py", "def (", "refuses: its kernels cannot be read"),
+        ("dsv41_moe/kernels/moe/pipeline/gemm.py", "def (", "refuses: its kernels cannot be read"),
         (RECORD, None, "build.json cannot be read"),
     ],
 )

@@ -37,7 +37,11 @@ def run_demo(
     environment = engine.environment(gpu=gpu)
     Inspection(engine.target, settings).verify()  # an engine's workers would only log a refusal
     if not gpu:
-        why = "No Hopper GPU here" if settings.backend == "auto" else f"{SWITCH}_BACKEND is set"
+        why = (
+            f"{SWITCH}_BACKEND is set"
+            if settings.backend == "reference"
+            else "No GPU for our kernels here"
+        )
         progress(f"{why}: using the slow reference backend on the CPU, not the tuned kernels")
     with TemporaryDirectory(prefix="dsv41-moe-") as folder:
         # transformers comes with the engine, whose presence is now known.

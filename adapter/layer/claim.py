@@ -70,7 +70,7 @@ def _obstacles(spec: LayerSpec, settings: Settings) -> Iterator[Obstacle]:
     on_gpu = spec.device.type == "cuda"
     if spec.dtype != torch.bfloat16:
         yield Obstacle(f"activations are {spec.dtype}", "bfloat16", "pass --dtype bfloat16")
-    if settings.backend == "auto" and (obstacle := device_obstacle(spec.device)):
+    if settings.backend != "reference" and (obstacle := device_obstacle(spec.device)):
         yield obstacle
     if settings.backend == "reference" and on_gpu and spec.captures_graphs:
         yield Obstacle(

@@ -10,11 +10,11 @@ from dsv41_moe.adapter.planning.graphs import Limits, cover, ungraphed_batches
 from dsv41_moe.adapter.planning.table import assign_plans
 from dsv41_moe.adapter.settings import SWITCH, Settings
 from dsv41_moe.kernels.plans import (
+    PLANS,
     Geometry,
     Precision,
     Schedule,
     chunk_rows,
-    named_plan,
     scratch_bytes,
 )
 
@@ -36,9 +36,7 @@ class LayerPlan(msgspec.Struct, frozen=True):
     plans: list[Override]
 
     def schedule(self) -> Schedule:
-        sizes = self.experts, self.hidden, self.intermediate, self.top_k
-        geometry = Geometry(*sizes, self.precision)
-        return Schedule((run.last, named_plan(geometry, run.plan)) for run in self.plans)
+        return Schedule((run.last, PLANS[run.plan]) for run in self.plans)
 
     def summary(self) -> str:
         return (

@@ -14,7 +14,7 @@ from dsv41_moe.adapter.notation import Override
 from dsv41_moe.adapter.settings import SWITCH
 from dsv41_moe.adapter.tuning import timing
 from dsv41_moe.kernels.moe import Experts, Refusal, Workspace
-from dsv41_moe.kernels.plans import all_plans, choose_plan
+from dsv41_moe.kernels.plans import PLANS, choose_plan
 
 _GIVE_UP = 1.3
 """A plan that takes this many times as long as the best is timed no further."""
@@ -65,7 +65,7 @@ def heat(
             partial(experts, *call[:3], expert_map, workspace=workspace, plan=plan)
             for call in calls
         ]
-        for plan in all_plans(geometry)
+        for plan in PLANS.values()
         if plan.name == built_in or load <= _MOST_TILES * plan.tokens
     }
 

@@ -12,7 +12,7 @@ import msgspec
 
 from dsv41_moe.adapter.files import read_json
 from dsv41_moe.adapter.notation import Override
-from dsv41_moe.kernels.plans import PLAN_NAMES, Geometry
+from dsv41_moe.kernels.plans import PLAN_NAMES, Family, Geometry
 from dsv41_moe.kernels.refusal import Refusal
 
 logger = logging.getLogger(__name__)
@@ -23,12 +23,13 @@ USUAL_GPU = (9, 0), 132
 
 
 class Layer(msgspec.Struct, frozen=True):
-    """The fields of a `LayerKey`."""
+    """The fields of a `LayerKey` that matter to speed."""
 
     geometry: Geometry
     gate_up_bias: str
     down_bias: str
     expert_map: str
+    family: Family = "hopper"
 
 
 class Match(msgspec.Struct, frozen=True):
@@ -42,6 +43,7 @@ class Match(msgspec.Struct, frozen=True):
         parts = (
             "sm{}{}".format(*self.capability),
             self.multiprocessors,
+            self.layer.family != "hopper" and self.layer.family,
             f"{geometry.experts}x{geometry.hidden}x{geometry.intermediate}",
             f"k{geometry.top_k}",
             geometry.precision,

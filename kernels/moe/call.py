@@ -9,7 +9,7 @@ from dsv41_moe.kernels.faults import BAD_EXPERT_ID, fault_word
 from dsv41_moe.kernels.moe.activation import Activation
 from dsv41_moe.kernels.moe.keys import LayerKey
 from dsv41_moe.kernels.moe.layout import Projection
-from dsv41_moe.kernels.plans import Geometry
+from dsv41_moe.kernels.plans import Family, Geometry
 
 
 @dataclass(frozen=True)
@@ -18,11 +18,15 @@ class PackedLayer:
     activation: Activation
     gate_up: Projection
     down: Projection
+    family: Family = "hopper"
+    """Of the kernels that run it, unless the reference does."""
 
     def key(self, expert_map: torch.Tensor | None) -> LayerKey:
         tensors = self.gate_up.bias, self.down.bias, expert_map
         gate_up, down, mapped = ("" if each is None else str(each.dtype) for each in tensors)
-        return LayerKey(self.geometry, gate_up, down, mapped, tuple(self.activation.betas))
+        return LayerKey(
+            self.geometry, gate_up, down, mapped, tuple(self.activation.betas), self.family
+        )
 
 
 class Batch(NamedTuple):

@@ -11,39 +11,13 @@ from dsv41_moe.kernels.moe import checks, reference
 from dsv41_moe.kernels.moe.activation import Activation
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer, Stages
 from dsv41_moe.kernels.moe.checkpoint import Checkpoint
+from dsv41_moe.kernels.moe.devices import Backend, choose_backend, narrow_precision
 from dsv41_moe.kernels.moe.layout import Projection
 from dsv41_moe.kernels.moe.workspace import Buffers, Workspace
-from dsv41_moe.kernels.plans import Plan, Precision, Schedule, all_plans, choose_plan, chunk_rows
+from dsv41_moe.kernels.plans import PLANS, Plan, Precision, Schedule, choose_plan, chunk_rows
 from dsv41_moe.kernels.refusal import Refusal
 
-Backend = Literal["hopper", "reference"]
-
 _SWIGLU = Activation()
-
-
-def has_kernels(device: torch.device) -> bool:
-    """Whether the tuned kernels run on this device."""
-    return (
-        device.type == "cuda"
-        and torch.cuda.is_available()
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(device) == (9, 0)
-    )
-
-
-def _choose_backend(asked: Backend | Literal["auto"], device: torch.device) -> Backend:
-    if asked not in ("auto", "hopper", "reference"):
-        raise Refusal(f"the backend is {asked!r}", "auto, hopper or reference", "choose one")
-    if asked == "reference" or (asked == "auto" and device.type == "cpu"):
-        return "reference"
-    if not has_kernels(device):
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-        raise Refusal(
-            f"the weights are on {name}",
-            "a Hopper GPU (compute capability 9.0)",
-            "move them to one, or pass backend='reference' for the slow reference backend",
-        )
-    return "hopper"
 
 
 class Experts:
@@ -55,11 +29,11 @@ class Experts:
     """
 
     def __init__(self, layer: PackedLayer, backend: Backend | Literal["auto"] = "auto") -> None:
-        self.layer = layer
         self.geometry = layer.geometry
         self.precision = layer.geometry.precision
         self.device = layer.down.codes.device
-        self.backend = _choose_backend(backend, self.device)
+        self.backend = choose_backend(backend, self.device)
+        self.layer = layer if self.backend == "reference" else replace(layer, family=self.backend)
         self.workspace = Workspace(self.device)
         self.tag = 0
         with torch.inference_mode(False):  # so that calls in either mode may write to it
@@ -88,7 +62,7 @@ class Experts:
             w13_scale: uint8 [E, 2N, K/32].
             w2: uint8 [E, K, N/2].
             w2_scale: uint8 [E, K, N/32].
-            precision: of the activations. `auto` is FP8 if that keeps every weight exact.
+            precision: of the activations. `auto` is FP8 if the GPU has it and no weight rounds.
             backend: `auto` is the tuned kernels for CUDA tensors, and the reference on the CPU.
         """
         checkpoint = Checkpoint(
@@ -105,7 +79,8 @@ class Experts:
         backend: Backend | Literal["auto"],
     ) -> Self:
         """`from_mxfp4`, for a caller that first had to ask the weights which precision fits."""
-        backend = _choose_backend(backend, checkpoint.device)
+        backend = choose_backend(backend, checkpoint.device)
+        precision = narrow_precision(precision, backend, checkpoint.device)
         geometry = replace(checkpoint.geometry, precision=checkpoint.resolve(precision))
         gate_up, down = checkpoint.pack(geometry.precision)
         return cls(PackedLayer(geometry, activation, gate_up, down), backend)
@@ -192,13 +167,13 @@ class Experts:
         batch = batch._replace(counters=torch.zeros_like(self.counters, device=self.device))
         if self.backend == "reference":
             return reference.run(self.layer, batch)
-        from dsv41_moe.kernels.moe.hopper import readback
+        from dsv41_moe.kernels.moe.pipeline import readback
 
         with torch.cuda.device(self.device):
             buffers = workspace.reserve(self.geometry, len(x))
             plan = plan or self._plan(batch)
             if not plan.sorts:  # its stages leave nothing to read
-                plan = next(each for each in all_plans(self.geometry) if each.sorts)
+                plan = next(each for each in PLANS.values() if each.sorts)
             self._launcher(batch, buffers, plan)
             return readback.read_stages(self.geometry, batch, buffers)
 
@@ -219,13 +194,13 @@ class Experts:
             return
         from dsv41_moe.kernels.moe import warmup
 
-        plans, rows = tuple(plans) or all_plans(self.geometry), min(rows, buffers.rows)
+        plans, rows = tuple(plans) or tuple(PLANS.values()), min(rows, buffers.rows)
         with torch.cuda.device(self.device):
             warmup.warm(self.layer, plans, rows, expert_map, workspace.fault, buffers)
 
     @cached_property
     def _launcher(self) -> Callable[[Batch, Buffers, Plan], None]:
-        from dsv41_moe.kernels.moe.hopper.launch import Launcher  # only a GPU needs Triton
+        from dsv41_moe.kernels.moe.pipeline.launch import Launcher  # only a GPU needs Triton
 
         return Launcher(self.layer)
 

@@ -21,7 +21,7 @@ _SCALE_ORDER = (0, 4, 1, 3, 2)  # panel, group, warp, row, half
 
 @dataclass(frozen=True)
 class WordLayout:
-    """A thread's word, for one type of operand. `hopper/decode.py` relies on it."""
+    """A thread's word, for one type of operand. `pipeline/decode.py` relies on it."""
 
     run: int
     """Adjacent columns that share an operand register."""

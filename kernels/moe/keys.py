@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from dsv41_moe.kernels.plans import Geometry
+from dsv41_moe.kernels.plans import Family, Geometry
 from dsv41_moe.kernels.refusal import Refusal
 
 
@@ -20,6 +20,7 @@ class LayerKey:
     expert_map: str
     betas: tuple[str, ...] = ()
     """The names of those that the activation has."""
+    family: Family = "hopper"
 
 
 class KeyGuard:

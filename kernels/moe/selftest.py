@@ -41,7 +41,8 @@ def _one_expert(layer: PackedLayer, generator: torch.Generator) -> PackedLayer:
         )
     )
     betas: dict[str, Any] = dict.fromkeys(layer.activation.betas, _BETA_THAT_CAPS_NOTHING)
-    return PackedLayer(geometry, replace(_HALF_OF_GATE_TIMES_UP, **betas), gate_up, down)
+    activation = replace(_HALF_OF_GATE_TIMES_UP, **betas)
+    return replace(layer, activation=activation, gate_up=gate_up, down=down)
 
 
 def _call(layer: PackedLayer, like: Batch, rows: int, generator: torch.Generator) -> Batch:

@@ -15,8 +15,8 @@ import triton
 from dsv41_moe.kernels.moe import checks
 from dsv41_moe.kernels.moe.cache import wary_cache
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
-from dsv41_moe.kernels.moe.hopper import launch
 from dsv41_moe.kernels.moe.keys import KeyGuard, LayerKey
+from dsv41_moe.kernels.moe.pipeline import launch
 from dsv41_moe.kernels.moe.selftest import self_test
 from dsv41_moe.kernels.moe.stages.route import sort_ranges
 from dsv41_moe.kernels.moe.workspace import Buffers

@@ -2,14 +2,13 @@
 
 from dsv41_moe.kernels.plans.choice import (
     PLAN_NAMES,
+    PLANS,
     Plan,
-    Tiling,
-    all_plans,
     choose_plan,
-    named_plan,
     tile_widths,
 )
 from dsv41_moe.kernels.plans.geometry import GROUP, PANEL, Geometry, Precision
+from dsv41_moe.kernels.plans.gpus import Family, Gpu
 from dsv41_moe.kernels.plans.schedule import Schedule
 from dsv41_moe.kernels.plans.scratch import (
     ROUTE_SHARES,
@@ -18,22 +17,25 @@ from dsv41_moe.kernels.plans.scratch import (
     scratch_bytes,
     scratch_regions,
 )
+from dsv41_moe.kernels.plans.tilings import TILINGS, Tiling
 
 __all__ = [
     "GROUP",
     "PANEL",
+    "PLANS",
     "PLAN_NAMES",
     "ROUTE_SHARES",
+    "TILINGS",
+    "Family",
     "Geometry",
+    "Gpu",
     "Plan",
     "Precision",
     "Schedule",
     "Tiling",
-    "all_plans",
     "choose_plan",
     "chunk_rows",
     "launch_limit",
-    "named_plan",
     "scratch_bytes",
     "scratch_regions",
     "tile_widths",

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
 
 from dsv41_moe.kernels.plans.geometry import PANEL, Geometry, Precision
 from dsv41_moe.kernels.refusal import Refusal
 
-_NARROWEST_WGMMA = 8
+_NARROWEST = 8
 
 
 def tile_widths(tokens: int) -> list[int]:
@@ -15,30 +14,7 @@ def tile_widths(tokens: int) -> list[int]:
 
     Each has code of its own. A fifth would make the widest GEMM up to 6% slower.
     """
-    return sorted({max(tokens >> halvings, _NARROWEST_WGMMA) for halvings in range(4)})
-
-
-class Tiling(NamedTuple):
-    """How the programs of one GEMM are built."""
-
-    consumers: int
-    """Warpgroups that multiply."""
-    share: int
-    """Panels of 64 weight rows that each takes."""
-    depth: int
-    """Columns of one step: a power of two from 64."""
-    piece: int
-    """Groups of 32 columns that are decoded at once: a power of two."""
-    resident: int = 1
-    """Programs on a multiprocessor."""
-    run: int = 1
-    """Jobs that a program draws at once."""
-    dealt: int = 0
-    """The percentage of jobs that is dealt out evenly before any is drawn."""
-    stages: int = 12
-    """The most steps in shared memory."""
-    registers: int = 0
-    """Of a consumer's thread, where it must have fewer than it could use."""
+    return sorted({max(tokens >> halvings, _NARROWEST) for halvings in range(4)})
 
 
 @dataclass(frozen=True)
@@ -48,8 +24,6 @@ class Plan:
     name: str
     tokens: int
     """The most tokens of one expert in a tile: 1, or a power of two from 8 to 128."""
-    gate_up: Tiling
-    down: Tiling
     capacity: int | None = None
     """The most rows that it was prepared for, if it is in a schedule."""
 
@@ -67,46 +41,10 @@ class Plan:
             )
 
 
-# Under t1a the first GEMM takes over half of the shared memory. So it has one program on a
-# multiprocessor, and the second GEMM's can be there early.
-_PLANS: dict[Precision, tuple[Plan, ...]] = {
-    "fp8": (
-        Plan("t1a", 1, Tiling(1, 1, 512, 8, stages=6), Tiling(2, 1, 256, 4, resident=2)),
-        Plan("t1b", 1, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 8, 64, 2, resident=3)),
-        Plan("t8a", 8, Tiling(1, 1, 256, 4, resident=3), Tiling(1, 2, 256, 4, resident=3)),
-        Plan(
-            "t8b", 8, Tiling(1, 1, 512, 4, resident=3), Tiling(1, 2, 256, 4, resident=3, dealt=50)
-        ),
-        Plan(
-            "t16", 16, Tiling(2, 1, 256, 4, resident=2), Tiling(2, 2, 128, 2, resident=2, dealt=50)
-        ),
-        Plan(
-            "t32",
-            32,
-            Tiling(2, 1, 256, 4, resident=2),
-            Tiling(1, 3, 128, 2, resident=3, run=2, dealt=50),
-        ),
-        Plan(
-            "t64",
-            64,
-            Tiling(2, 1, 256, 2, resident=2),
-            Tiling(1, 3, 128, 2, resident=2, run=2, dealt=50),
-        ),
-        Plan("t128", 128, Tiling(3, 1, 256, 2), Tiling(2, 2, 128, 2, run=2, dealt=60)),
-    ),
-    "bf16": (
-        Plan("t1a", 1, Tiling(3, 1, 256, 4, stages=5), Tiling(1, 1, 256, 4, resident=2, stages=6)),
-        Plan("t1b", 1, Tiling(3, 1, 256, 2, resident=2), Tiling(1, 1, 256, 2, resident=4)),
-        Plan("t8a", 8, Tiling(1, 2, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
-        Plan("t8b", 8, Tiling(1, 3, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=4)),
-        Plan("t16", 16, Tiling(1, 3, 128, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
-        Plan("t32", 32, Tiling(1, 3, 128, 2, resident=3), Tiling(1, 3, 128, 2, resident=3)),
-        Plan("t64", 64, Tiling(1, 3, 128, 2, resident=2), Tiling(1, 3, 128, 2, resident=2)),
-        Plan("t128", 128, Tiling(3, 1, 128, 4), Tiling(3, 1, 128, 4)),
-    ),
-}
-PLAN_NAMES = tuple(plan.name for plan in _PLANS["fp8"])
-"""The same in each precision, since one model can have layers in both."""
+_TOKENS = {"t1a": 1, "t1b": 1, "t8a": 8, "t8b": 8, "t16": 16, "t32": 32, "t64": 64, "t128": 128}
+PLANS = {name: Plan(name, tokens) for name, tokens in _TOKENS.items()}
+"""Each can run any layer. `tilings.TILINGS` says how."""
+PLAN_NAMES = tuple(PLANS)
 
 # The most that each plan is chosen for, as the mean number of tokens for an expert. Tiles are
 # far wider than that, since routing is skewed. A plan that is not here needs a table.
@@ -116,15 +54,6 @@ _LOADS: dict[Precision, dict[str, float]] = {
 }
 _LEAST_PANELS: dict[Precision, int] = {"fp8": 264, "bf16": 100}
 """Full tiles must leave the first GEMM this many panels to multiply, or multiprocessors idle."""
-
-
-def all_plans(geometry: Geometry) -> tuple[Plan, ...]:
-    """Every plan that can run this layer."""
-    return _PLANS[geometry.precision]
-
-
-def named_plan(geometry: Geometry, name: str) -> Plan:
-    return all_plans(geometry)[PLAN_NAMES.index(name)]
 
 
 def _worth_sorting(geometry: Geometry, rows: int, load: float) -> bool:
@@ -137,10 +66,10 @@ def choose_plan(geometry: Geometry, rows: int, routed_experts: int | None = None
     """The built-in choice for `rows` tokens, whose routes go to `routed_experts` on all devices."""
     load = rows * geometry.top_k / (routed_experts or geometry.experts)
     if not _worth_sorting(geometry, rows, load):
-        return named_plan(geometry, "t1a")
+        return PLANS["t1a"]
     # The busiest rank sets the pace, and it may get every route.
     panels = rows * geometry.top_k * 2 * geometry.intermediate / PANEL
-    widest = max(_NARROWEST_WGMMA, panels / _LEAST_PANELS[geometry.precision])
+    widest = max(_NARROWEST, panels / _LEAST_PANELS[geometry.precision])
     loads = _LOADS[geometry.precision]
-    fitting = [plan for plan in all_plans(geometry) if plan.name in loads and plan.tokens <= widest]
+    fitting = [PLANS[name] for name in loads if PLANS[name].tokens <= widest]
     return next((plan for plan in fitting if load <= loads[plan.name]), fitting[-1])

@@ -93,7 +93,7 @@ def test_values_as_people_type_them():
     ("name", "value", "required"),
     [
         ("DSV41_MOE_PRECISION", "fp16", "auto, fp8 or bf16"),
-        ("DSV41_MOE_BACKEND", "marlin", "auto or reference"),
+        ("DSV41_MOE_BACKEND", "marlin", "auto, mma or reference"),
         ("DSV41_MOE_TUNE", "maybe", "1 or 0"),
         *(("DSV41_MOE_SCRATCH_MB", size, "MiB from 1") for size in ("0", "1.5", "1G", "65537")),
     ],

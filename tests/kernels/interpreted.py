@@ -12,7 +12,8 @@ from dsv41_moe.kernels.plans import Geometry
 def _stage(name):
     """Launches do not overlap here, so nothing has to wait."""
     module = import_module(f"dsv41_moe.kernels.moe.stages.{name}")
-    for wait in ("gdc_wait", "gdc_launch_dependents", "await_progress", "outlast_earlier_launches"):
+    launches = "await_earlier_launch", "let_next_launch_start", "outlast_earlier_launches"
+    for wait in (*launches, "await_progress"):
         setattr(module, wait, lambda *_: None)
     return module
 

@@ -1,4 +1,4 @@
-"""Compile a call's kernels for sm_90 with no GPU. This takes over Triton's driver for good."""
+"""Compile a call's kernels with no GPU. This takes over Triton's driver for good."""
 
 import re
 import subprocess
@@ -12,28 +12,31 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver
 
-from dsv41_moe.kernels.moe import Refusal, Workspace, checks, warmup
+from dsv41_moe.kernels.moe import Refusal, Workspace, checks, step, warmup
 from dsv41_moe.kernels.moe.cache import wary_cache
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
-from dsv41_moe.kernels.moe.hopper import gemm, launch
-from dsv41_moe.kernels.plans import Geometry, all_plans, named_plan
+from dsv41_moe.kernels.moe.pipeline import gemm, launch
+from dsv41_moe.kernels.plans import PLANS, Geometry, Gpu
 from tests import oracle
 from tests.kernels.helpers import convert
 
 ROWS = 300
 
 
-class AbsentHopper:
+class AbsentGpu:
     launcher_cls = driver.CudaLauncher
 
+    def __init__(self, architecture):
+        self.architecture = architecture
+
     def get_current_device(self):
-        return 0
+        return self.architecture  # Triton keeps a target and its kernels for each device
 
     def get_current_stream(self, device):
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
+        return GPUTarget("cuda", self.architecture, 32)
 
 
 def _resources(kernel):
@@ -64,9 +67,10 @@ def _warm(layer, workspace, plans):
     return len(warmup.compile_trials(layer, trials, workspace.reserve(layer.geometry, ROWS)))
 
 
-def _start():
+def _start(architecture=90):
     """A list that every kernel compiled from now on is added to."""
-    triton.runtime.driver.set_active(AbsentHopper())
+    triton.runtime.driver.set_active(AbsentGpu(architecture))
+    gemm.gpu_of = step.gpu_of = lambda _: Gpu(divmod(architecture, 10), 132)
     compiled = []
     triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: compiled.append(fn.name)
     return compiled
@@ -75,15 +79,15 @@ def _start():
 def compile_all(geometry, bias):
     """Warm a layer. The resources of each kernel that calls then launch, and any compiled late."""
     compiled, layer, workspace, kernels = _start(), _layer(geometry, bias), Workspace("cpu"), {}
-    _warm(layer, workspace, all_plans(geometry))
+    _warm(layer, workspace, [*PLANS.values()])
     compiled.clear()
     x, ids, weights = oracle.inputs(ROWS + 1, geometry.hidden, 64, geometry.top_k)
     buffers, counters = workspace.reserve(geometry, ROWS), torch.zeros(2, dtype=torch.int64)
-    for plan, id_dtype, dtype in product(all_plans(geometry), checks.INDICES, checks.FLOATS):
+    for plan, id_dtype, dtype in product([*PLANS.values()], checks.INDICES, checks.FLOATS):
         batch = Batch(x, ids.to(id_dtype), weights.to(dtype), None, x, workspace.fault, counters)
         for rows in (1, 2, 5, 8, 16, 17, 43, 64, 97, 256, ROWS):
-            for step in launch.steps(layer, buffers, plan, rows):
-                kernel = step.compile(batch.chunk(1, rows))
+            for each in launch.steps(layer, buffers, plan, rows):
+                kernel = each.compile(batch.chunk(1, rows))
                 if dtype == torch.float32:  # the weights that engines send
                     kernels[kernel.hash] = kernel
     return [_resources(kernel) for kernel in kernels.values()], compiled
@@ -91,7 +95,7 @@ def compile_all(geometry, bias):
 
 def second_layers(geometry):
     """After one layer is warm, the new keys and compiles of each further one, or its refusal."""
-    compiled, workspace, plans = _start(), Workspace("cpu"), [named_plan(geometry, "t8a")]
+    compiled, workspace, plans = _start(), Workspace("cpu"), [PLANS["t8a"]]
 
     def warm(layer):
         compiled.clear()
@@ -117,7 +121,7 @@ def _plain(value):
 def _mock_driver():
     """Triton's C functions, which would need a GPU."""
     _start()
-    AbsentHopper.utils = utils = mock.Mock(build_signature_metadata=tuple)
+    AbsentGpu.utils = utils = mock.Mock(build_signature_metadata=tuple)
     utils.get_device_properties.return_value = {"max_shared_mem": 1 << 20}
     utils.load_binary.side_effect = lambda name, *_: (name, f"{name}'s handle", 0, 0, 1024)
     return utils
@@ -126,14 +130,13 @@ def _mock_driver():
 def launches(geometry):
     """What Triton's C launcher is handed for one call: by our short way, and by Triton's own."""
     utils = _mock_driver()
-    layer, workspace, plan = _layer(geometry), Workspace("cpu"), named_plan(geometry, "t8a")
+    layer, workspace, plan = _layer(geometry), Workspace("cpu"), PLANS["t8a"]
     x, ids, weights = oracle.inputs(5, geometry.hidden, geometry.experts, geometry.top_k)
     expert_map, counters = torch.arange(9), torch.zeros(2, dtype=torch.int64)
     batch = Batch(x, ids, weights, expert_map, x.clone(), workspace.fault, counters, tag=7)
     buffers, launcher = workspace.reserve(geometry, 5), launch.Launcher(layer)
     with (
         mock.patch.object(driver, "annotate_arguments", repr),
-        mock.patch.object(gemm, "_multiprocessors", return_value=132),
         triton.knobs.runtime.scope(),
     ):
         triton.knobs.runtime.launch_enter_hook = triton.knobs.runtime.launch_exit_hook = None
@@ -141,15 +144,15 @@ def launches(geometry):
         launcher(batch, buffers, plan)
         ours = [_plain(call.args) for call in utils.launch.call_args_list]
         utils.launch.reset_mock()
-        for step in launch.steps(layer, buffers, plan, batch.rows):
-            step.compile(batch)[step.programs(batch.rows), 1, 1](*step.values(batch))
+        for each in launch.steps(layer, buffers, plan, batch.rows):
+            each.compile(batch)[each.programs(batch.rows), 1, 1](*each.values(batch))
     return ours, [_plain(call.args) for call in utils.launch.call_args_list]
 
 
 def bind_instrumented(geometry):
     """Bind a call under Triton's concurrency sanitiser."""
     _mock_driver()
-    layer, workspace, plan = _layer(geometry), Workspace("cpu"), named_plan(geometry, "t8a")
+    layer, workspace, plan = _layer(geometry), Workspace("cpu"), PLANS["t8a"]
     x, ids, weights = oracle.inputs(1, geometry.hidden, geometry.experts, geometry.top_k)
     batch = Batch(x, ids, weights, None, x, workspace.fault, None)
     with mock.patch.object(driver, "annotate_arguments", repr), triton.knobs.compilation.scope():
@@ -164,10 +167,10 @@ def through_a_cache(folder):
     layer, found, hits = _layer(Geometry(8, 64, 64, 2, "bf16")), [], []
     triton.knobs.compilation.listener = lambda cache_hit, **_: hits.append(cache_hit)
 
-    workspace, plans = Workspace("cpu"), [named_plan(layer.geometry, "t8a")]
+    workspace, plans = Workspace("cpu"), [PLANS["t8a"]]
     trial = next(warmup.trials(layer, plans, 1, None, workspace.fault))
     with wary_cache():
-        for step in launch.steps(layer, workspace.reserve(layer.geometry, 1), plans[0], 1):
-            step.kernel.device_caches.clear()
-            found.append(step.compile(trial.batch).asm["cubin"])
+        for each in launch.steps(layer, workspace.reserve(layer.geometry, 1), plans[0], 1):
+            each.kernel.device_caches.clear()
+            found.append(each.compile(trial.batch).asm["cubin"])
     return list(map(len, found)), hits.count(False)

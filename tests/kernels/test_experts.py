@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv41_moe.kernels.moe import Activation, Experts, Refusal, Workspace
-from dsv41_moe.kernels.plans import Schedule, all_plans, scratch_bytes
+from dsv41_moe.kernels.plans import PLANS, Schedule, scratch_bytes
 from tests import oracle
 from tests.kernels.helpers import convert, same_bits
 
@@ -66,7 +66,9 @@ def test_awkward_shapes_with_bias(device, precision, count, hidden, intermediate
     assert same_bits(experts(*(part[:1] for part in call)), got[:1])
 
 
-@pytest.mark.parametrize("activation", [oracle.DEEPSEEK, oracle.GPT_OSS, (3.0, 0.5, -2.0)])
+@pytest.mark.parametrize(
+    "activation", [oracle.DEEPSEEK, oracle.GPT_OSS, oracle.KIMI, (3.0, 0.5, -2.0)]
+)
 def test_each_layer_has_its_own_activation(tensors, precision, call, activation):
     x, ids, weights = call
     loud = (8 * x, ids, weights)
@@ -106,14 +108,14 @@ def test_two_models_in_one_process_keep_their_own_constants(
 
 
 def test_a_schedule_changes_no_bit(experts, call):
-    plans = all_plans(experts.geometry)
+    plans = [*PLANS.values()]
     schedule, whole = Schedule(zip((2, 7, 41), plans[::3], strict=True)), experts(*call)
     for rows in (0, 1, 7, 8, 41, 42, 100):
         assert same_bits(experts(*(part[:rows] for part in call), plan=schedule), whole[:rows])
 
 
 def test_a_plan_that_is_handed_too_many_rows_refuses_before_it_launches(experts, call):
-    (plan,) = Schedule([(99, all_plans(experts.geometry)[0])]).plans
+    (plan,) = Schedule([(99, PLANS["t1a"])]).plans
     out, workspace = torch.ones_like(call[0]), Workspace(experts.device)
     with pytest.raises(Refusal, match="plan t1a was handed 100 rows"):
         experts(*call, out=out, workspace=workspace, plan=plan)
@@ -201,6 +203,7 @@ def test_scales_far_apart_stay_exact_in_bf16(tensors, call):
     assert_right(experts(x, ids, weights), experts, tensors, x, ids, weights)
 
 
+@pytest.mark.fp8
 def test_fp8_holds_its_whole_window_of_scales(device, call):
     tensors = oracle.checkpoint(EXPERTS, HIDDEN, INTERMEDIATE, device=device)
     tensors["w13_scale"][:, :, 0], tensors["w13_scale"][:, :, 1:] = 134, 123
@@ -282,12 +285,12 @@ def test_a_meaningless_activation_is_refused(arguments):
 def test_a_call_is_counted_once_with_all_its_rows_and_a_warm_up_is_not(tensors, call, device):
     experts = convert(tensors, TOP_K)
     workspace = Workspace(device, scratch_bytes(experts.geometry, 7))
-    experts.warm(7, workspace, plans=all_plans(experts.geometry)[:1])
+    experts.warm(7, workspace, plans=[PLANS["t1a"]])
     experts.trace(*call)
     experts(*(part[:0] for part in call))
     assert experts.counters.tolist() == [0, 0]
     experts(*call, workspace=workspace)
-    experts(*call, plan=Schedule([(30, all_plans(experts.geometry)[0])]))
+    experts(*call, plan=Schedule([(30, PLANS["t1a"])]))
     experts(*(part[:1] for part in call))
     assert experts.counters.tolist() == [3, 201]
 
@@ -303,6 +306,7 @@ def test_the_fault_word_keeps_the_first_fault_and_its_layers_tag(tensors, call, 
     assert workspace.fault.item() == 7 * 256 + 1
 
 
+@pytest.mark.fp8
 def test_a_few_channels_a_thousand_times_the_rest_cost_no_more_than_scales_for_groups(device):
     """Those channels' weights are zero, so that the others alone decide the result."""
     tensors = oracle.checkpoint(EXPERTS, 1024, 256, device=device)

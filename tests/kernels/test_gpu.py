@@ -5,8 +5,9 @@ import torch
 import triton
 
 from dsv41_moe.kernels.moe import Experts, Refusal, Workspace
-from dsv41_moe.kernels.moe.hopper import launch
-from dsv41_moe.kernels.plans import all_plans, scratch_bytes
+from dsv41_moe.kernels.moe.devices import gpu_of
+from dsv41_moe.kernels.moe.pipeline import launch
+from dsv41_moe.kernels.plans import PLANS, scratch_bytes
 from tests import oracle
 from tests.kernels.helpers import convert, same_bits
 
@@ -36,9 +37,9 @@ def test_every_plan_gives_the_same_bits_and_they_match_the_reference(experts, te
     reference = convert(
         tensors, TOP_K, oracle.GPT_OSS, precision=experts.precision, backend="reference"
     )
-    assert experts.backend == "hopper"
+    assert experts.backend == gpu_of(experts.device).families[0]
     assert oracle.error(whole, reference(*call)) < oracle.FROM_REFERENCE[experts.precision]
-    for plan in all_plans(experts.geometry):
+    for plan in PLANS.values():
         for rows in (1, 7, 50, 700):
             assert same_bits(experts(*(part[:rows] for part in call), plan=plan), whole[:rows]), (
                 plan
@@ -57,11 +58,11 @@ def test_small_integers_are_exact_under_every_plan(tensors, precision):
     call = (x, ids, torch.ones_like(weights))
     experts, reference = (
         convert(integers, TOP_K, (None, 0.0, 0.0), precision=precision, backend=backend)
-        for backend in ("hopper", "reference")
+        for backend in ("auto", "reference")
     )
     wanted = reference(*call)
     assert wanted.count_nonzero() > 0.9 * wanted.numel()
-    for plan in all_plans(experts.geometry):
+    for plan in PLANS.values():
         assert torch.equal(experts(*call, plan=plan), wanted), plan
 
 
@@ -93,10 +94,11 @@ def test_a_graphs_replays_are_counted_and_its_capture_is_not(experts):
     assert (experts.counters - before).tolist() == [7, 35]
 
 
+@pytest.mark.fp8
 @pytest.mark.parametrize(("hidden", "intermediate"), [(32768, 64), (64, 32768)])
 def test_the_warm_ups_small_integers_are_exact_at_the_widest_layers(hidden, intermediate):
     experts = convert(oracle.checkpoint(1, hidden, intermediate, device="cuda"), 1, precision="fp8")
-    workspace, plans = Workspace(), all_plans(experts.geometry)[-1:]
+    workspace, plans = Workspace(), [PLANS["t128"]]
     experts.warm(128, workspace, plans=plans)
     assert workspace.scratch.any()
 
@@ -114,7 +116,7 @@ def test_a_kernel_that_is_wrong_in_one_tile_width_is_refused_at_warm_up(monkeypa
 
     monkeypatch.setattr(launch.Launcher, "__call__", miscompiled)
     with pytest.raises(Refusal, match="plan t128 gives a wrong sum of small integers for 32"):
-        experts.warm(128, Workspace(), plans=all_plans(experts.geometry)[-2:])
+        experts.warm(128, Workspace(), plans=[PLANS["t64"], PLANS["t128"]])
 
 
 @pytest.mark.parametrize("rows", [1, 33, 301])

@@ -15,9 +15,10 @@ from dsv41_moe.adapter.layer import Runtime
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.kernels.moe import Workspace
 from dsv41_moe.kernels.moe.call import Batch
-from dsv41_moe.kernels.plans import PLAN_NAMES, all_plans, scratch_bytes
+from dsv41_moe.kernels.plans import PLAN_NAMES, PLANS, scratch_bytes
 from tests import oracle
 from tests.kernels.helpers import convert
+from tests.kernels.posing import pose
 
 KERNELS = "grouped_gemm|_route|_place_routes|_requantize|_combine"
 EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 7, 608, 288, 3
@@ -25,12 +26,13 @@ EXPERTS, HIDDEN, INTERMEDIATE, TOP_K = 7, 608, 288, 3
 
 def calls(precision, too_short):
     """With padding, ids that name no expert, and a ledger in host memory."""
-    from dsv41_moe.kernels.moe.hopper import launch
+    from dsv41_moe.kernels.moe.pipeline import launch
 
+    pose()
     tensors = oracle.checkpoint(EXPERTS, HIDDEN, INTERMEDIATE, bias=True, device="cuda")
     experts, runtime = convert(tensors, TOP_K, precision=precision), Runtime(Settings())
     maps = None, torch.tensor([6, -1, 0, 99, 3, -7, 1], device="cuda")
-    plans, rows_made = all_plans(experts.geometry), 0
+    plans, rows_made = [*PLANS.values()], 0
     for plan, rows, expert_map in product(plans[: 1 if too_short else None], (1, 43, 343), maps):
         workspace = Workspace(limit=scratch_bytes(experts.geometry, rows))
         shared = workspace.reserve(experts.geometry, rows)

@@ -19,12 +19,11 @@ TARGET, DRAFT = plans.Geometry(384, 5120, 576, 6, "fp8"), plans.Geometry(128, 51
 
 @given(geometries, st.integers(0, 200_000))
 def test_the_choice_is_a_plan_that_warming_compiles(geometry, rows):
-    assert plans.choose_plan(geometry, rows) in plans.all_plans(geometry)
+    assert plans.choose_plan(geometry, rows) in plans.PLANS.values()
 
 
-def test_a_plans_name_means_the_same_place_in_each_precision():
-    for geometry in (TARGET, DRAFT):
-        assert tuple(plan.name for plan in plans.all_plans(geometry)) == plans.PLAN_NAMES
+def test_each_family_can_build_each_plan_in_each_precision():
+    assert [list(tilings) for tilings in plans.TILINGS.values()] == [list(plans.PLANS)] * 4
 
 
 @pytest.mark.parametrize("capacities", [(), (0, 8)])

@@ -5,14 +5,14 @@ import torch
 
 from dsv41_moe.kernels.moe import Refusal, reference, warmup
 from dsv41_moe.kernels.moe.selftest import self_test
-from dsv41_moe.kernels.plans import all_plans
+from dsv41_moe.kernels.plans import PLANS
 from tests import oracle
 from tests.kernels.helpers import convert
 
 
 def run(launch, most_rows=1000):
     experts = convert(oracle.checkpoint(5, 96, 64, bias=True), 3)
-    plans, expert_map = all_plans(experts.geometry), torch.tensor([-1, 4, 2])
+    plans, expert_map = [*PLANS.values()], torch.tensor([-1, 4, 2])
     like = next(warmup.trials(experts.layer, plans, 1, expert_map, experts.workspace.fault)).batch
     self_test(experts.layer, plans[2:], like, most_rows, launch)
 

@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from dsv41_moe.kernels.moe.stages.dependent import await_earlier_launch, let_next_launch_start
 from dsv41_moe.kernels.moe.stages.ids import ID_ARGUMENTS, local_experts
 from dsv41_moe.kernels.moe.step import Step, ceil_div
 from dsv41_moe.kernels.moe.workspace import Buffers
@@ -32,7 +32,7 @@ def _combine(
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    gdc_launch_dependents()
+    let_next_launch_start()
     # The second GEMM is still running, which hides a trip to host memory.
     if counters is not None and tl.program_id(0) == 0:
         which = tl.arange(0, 2)
@@ -53,7 +53,7 @@ def _combine(
     # The word may be across the bus, so only a fault touches it.
     if tl.load(fault, faulty, 1, volatile=True) == 0:
         tl.store(fault, bad_id_word)
-    gdc_wait()
+    await_earlier_launch()
     total = tl.zeros([COLUMNS], tl.float32)
     for slot in tl.static_range(TOP_K):
         source = partials + (first + slot) * HIDDEN + columns

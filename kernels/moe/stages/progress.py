@@ -7,8 +7,8 @@ launch starts only after every program of the launch before it has.
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
+from dsv41_moe.kernels.moe.stages.dependent import await_earlier_launch
 from dsv41_moe.kernels.moe.step import ceil_div
 from dsv41_moe.kernels.plans import PANEL, Geometry
 
@@ -44,4 +44,4 @@ def advance(words: tl.tensor, count: tl.tensor, live: tl.tensor) -> None:
 def outlast_earlier_launches() -> None:
     """A launch that waits for positions must still not end before the launch before it."""
     if tl.program_id(0) == tl.num_programs(0) - 1:
-        gdc_wait()
+        await_earlier_launch()

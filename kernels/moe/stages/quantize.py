@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
+from dsv41_moe.kernels.moe.stages.dependent import let_next_launch_start
 from dsv41_moe.kernels.moe.stages.progress import (
     advance,
     await_progress,
@@ -64,7 +64,7 @@ def _requantize(
     SPAN: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> None:
-    gdc_launch_dependents()
+    let_next_launch_start()
     positions = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)
     served = tl.load(ledger + 3, volatile=True)
     if tl.program_id(0) * POSITIONS < served:

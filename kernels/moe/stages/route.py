@@ -11,8 +11,8 @@ from itertools import pairwise
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from dsv41_moe.kernels.moe.stages.dependent import await_earlier_launch, let_next_launch_start
 from dsv41_moe.kernels.moe.stages.ids import ID_ARGUMENTS, local_experts
 from dsv41_moe.kernels.moe.stages.quantize import quantize_block
 from dsv41_moe.kernels.moe.stages.tiles import place
@@ -87,8 +87,8 @@ def _route(
     HIDDEN_SPAN: tl.constexpr,
 ) -> None:
     """The first programs take a token's routes or a share. Each of the rest quantises a token."""
-    gdc_wait()
-    gdc_launch_dependents()
+    await_earlier_launch()
+    let_next_launch_start()
     lookup = topk_ids, expert_map, map_size
     token = tl.program_id(0) - (rows if COMPARED else _SHARES)
     if token >= 0:
@@ -123,8 +123,8 @@ def _place_routes(
     EXPERT_SPAN: tl.constexpr,
     TOP_K: tl.constexpr,
 ) -> None:
-    gdc_launch_dependents()
-    gdc_wait()
+    let_next_launch_start()
+    await_earlier_launch()
     routes = tl.program_id(0) * _PLACED_ROUTES + tl.arange(0, _PLACED_ROUTES)
     live = routes < rows * TOP_K
     experts = tl.load(route_experts + routes, live, -1)

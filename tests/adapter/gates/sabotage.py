@@ -163,7 +163,7 @@ def _plant_in_reference(stage):
 
 
 def _plant_in_kernels(stage):
-    from dsv41_moe.kernels.moe.hopper import launch
+    from dsv41_moe.kernels.moe.pipeline import launch
 
     def run(launcher, batch, buffers, plan):
         after, spoil = {

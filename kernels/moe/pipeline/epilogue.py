@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language import PropagateNan
 
-from dsv41_moe.kernels.moe.hopper.board import Board, Job, Outputs
+from dsv41_moe.kernels.moe.pipeline.board import Board, Job, Outputs
 
 _KEEP_NAN = gl.constexpr(PropagateNan.ALL)
 _LOG2_E = gl.constexpr(1.4426950408889634)

@@ -8,7 +8,7 @@ import triton
 from torch import is_tensor
 
 from dsv41_moe.kernels.moe.call import Batch, PackedLayer
-from dsv41_moe.kernels.moe.hopper.gemm import gemm_step
+from dsv41_moe.kernels.moe.pipeline.gemm import gemm_step
 from dsv41_moe.kernels.moe.stages.combine import combine_step
 from dsv41_moe.kernels.moe.stages.quantize import requantize_step
 from dsv41_moe.kernels.moe.stages.route import route_steps, sort_for

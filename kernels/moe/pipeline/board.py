@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from dsv41_moe.kernels.moe.hopper.channel import (
+from dsv41_moe.kernels.moe.pipeline.channel import (
     Channel,
     Turn,
     acquire,
@@ -13,10 +13,13 @@ from dsv41_moe.kernels.moe.hopper.channel import (
     publish,
     receive,
 )
-from dsv41_moe.kernels.moe.hopper.decode import GROUP_RESIDUALS, GROUP_WORDS
-from dsv41_moe.kernels.moe.hopper.warps import LOADER_THREADS, along
+from dsv41_moe.kernels.moe.pipeline.warps import LOADER_THREADS, along
 from dsv41_moe.kernels.moe.stages.tiles import read_tile, tile_entry
 
+GROUP_WORDS = gl.constexpr(256)
+"""int32 words of codes in one group of one panel."""
+GROUP_RESIDUALS = gl.constexpr(32)
+"""Pairs of residuals in one group of one panel: each four threads share one."""
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -77,8 +80,9 @@ def open_board(pairs: gl.tensor, bias: gl.tensor, SHAPE: gl.constexpr) -> Board:
     SWIZZLE: gl.constexpr = gl.NVMMASharedLayout(
         min(128, 4 * SHAPE.groups * SHAPE.bits), SHAPE.bits
     )
+    TOKEN_WRITERS: gl.constexpr = 1 if SHAPE.quantizes else LOADER_THREADS
     return Board(
-        open_channel(SHAPE.stages, 2 * LOADER_THREADS, SHAPE.consumers),
+        open_channel(SHAPE.stages, LOADER_THREADS + TOKEN_WRITERS, SHAPE.consumers),
         _slots(gl.int32, STEPS, SHAPE.groups * GROUP_WORDS),
         _slots(pairs.dtype.element_ty, STEPS, SHAPE.groups * GROUP_RESIDUALS),
         gl.allocate_shared_memory(TOKEN, [SHAPE.stages, SHAPE.tokens, 32 * SHAPE.groups], SWIZZLE),
@@ -96,7 +100,7 @@ def post_job(board: Board, turn: Turn, size: gl.tensor, block: gl.tensor, first:
     entry = gl.full([1], tile_entry(size, block, first), gl.int64, along(1, gl.num_warps()))
     acquire(board.jobs, turn)
     board.entries.index(turn.slot).store(entry)
-    return publish(board.jobs, turn, 1)
+    return publish(board.jobs, turn)
 
 
 @gluon.jit

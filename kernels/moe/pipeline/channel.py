@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mbarrier
 
 
 class Channel(NamedTuple):
@@ -52,9 +52,9 @@ def acquire(channel: Channel, turn: Turn) -> None:
 
 
 @gluon.jit
-def publish(channel: Channel, turn: Turn, WRITERS: gl.constexpr) -> Turn:
-    """What these warps have stored is there to read."""
-    mbarrier.arrive(channel.full.index(turn.slot), count=WRITERS)
+def publish(channel: Channel, turn: Turn) -> Turn:
+    """What these warps have stored is there to read. Together they count as one writer."""
+    mbarrier.arrive(channel.full.index(turn.slot))
     return after(channel, turn)
 
 

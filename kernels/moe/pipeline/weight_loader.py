@@ -5,12 +5,11 @@ They wait for no token, so the second GEMM's weights stream in while the first s
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from dsv41_moe.kernels.moe.hopper.board import Board, post_job
-from dsv41_moe.kernels.moe.hopper.channel import Turn, acquire, first_turn, publish_copies
-from dsv41_moe.kernels.moe.hopper.decode import GROUP_RESIDUALS, GROUP_WORDS
-from dsv41_moe.kernels.moe.hopper.warps import copy_run, leave, opaque
+from dsv41_moe.kernels.moe.pipeline.board import GROUP_RESIDUALS, GROUP_WORDS, Board, post_job
+from dsv41_moe.kernels.moe.pipeline.channel import Turn, acquire, first_turn, publish_copies
+from dsv41_moe.kernels.moe.pipeline.warps import copy_run, leave, opaque
+from dsv41_moe.kernels.moe.stages.dependent import await_earlier_launch, let_next_launch_start
 from dsv41_moe.kernels.moe.stages.ids import local_experts
 from dsv41_moe.kernels.moe.stages.tiles import read_tile
 
@@ -127,8 +126,8 @@ def load_weights(
     board: Board, weights: gl.tuple, tables: gl.tuple, call: gl.tuple, SHAPE: gl.constexpr
 ) -> None:
     if SHAPE.gated:
-        gdc_wait()
-    gdc_launch_dependents()
+        await_earlier_launch()
+    let_next_launch_start()
     turns = (first_turn(), first_turn())
     if SHAPE.sorted:
         turns = _claim_tiles(board, turns, weights, tables, SHAPE)

@@ -2,7 +2,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 LOADER_WARPS = gl.constexpr(2)
 LOADER_THREADS = gl.constexpr(64)

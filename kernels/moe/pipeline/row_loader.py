@@ -6,12 +6,12 @@ Each program quantises for itself, which for a few rows is quicker than a launch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
-from triton.language.extra.cuda import gdc_wait
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from dsv41_moe.kernels.moe.hopper.board import FLAT, Board, Inputs, take_job
-from dsv41_moe.kernels.moe.hopper.channel import acquire, after, first_turn, publish
-from dsv41_moe.kernels.moe.hopper.warps import LOADER_THREADS, LOADER_WARPS, along, copy_run, leave
+from dsv41_moe.kernels.moe.pipeline.board import FLAT, Board, Inputs, take_job
+from dsv41_moe.kernels.moe.pipeline.channel import acquire, after, first_turn, publish
+from dsv41_moe.kernels.moe.pipeline.warps import LOADER_WARPS, along, copy_run, leave
+from dsv41_moe.kernels.moe.stages.dependent import await_earlier_launch
 from dsv41_moe.kernels.moe.stages.quantize import magnitudes, row_scale
 
 _LARGER = gl.constexpr("max.NaN.xorsign.abs.bf16x2 $0, $1, $2;")
@@ -57,7 +57,7 @@ def quantize_rows(board: Board, inputs: Inputs, SHAPE: gl.constexpr) -> None:
     notes, turn = first_turn(), first_turn()
     # The likely row is asked for ahead of the job, or it would queue behind the weights.
     row = gl.program_id(0) // SHAPE.blocks // ROUTES
-    gdc_wait()
+    await_earlier_launch()
     scale, inverse = _stage(staged, inputs.source, row, SHAPE)
     job = take_job(board, notes)
     while job.size > 0:
@@ -71,8 +71,9 @@ def quantize_rows(board: Board, inputs: Inputs, SHAPE: gl.constexpr) -> None:
             acquire(board.steps, turn)
             tokens = values.to(gl.float8e4nv)[None, :].broadcast_to([SHAPE.tokens, WIDTH])
             board.tokens.index(turn.slot).store(tokens)
-            hopper.fence_async_shared()
-            turn = publish(board.steps, turn, LOADER_THREADS)
+            if SHAPE.wgmma:
+                hopper.fence_async_shared()
+            turn = publish(board.steps, turn)
         notes = after(board.jobs, notes)
         job = take_job(board, notes)
     leave()

@@ -2,12 +2,12 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
-from triton.language.extra.cuda import gdc_wait
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from dsv41_moe.kernels.moe.hopper.board import Board, Inputs, Job, take_job
-from dsv41_moe.kernels.moe.hopper.channel import Turn, acquire, after, first_turn, publish_copies
-from dsv41_moe.kernels.moe.hopper.warps import LOADER_WARPS, along, leave, opaque
+from dsv41_moe.kernels.moe.pipeline.board import Board, Inputs, Job, take_job
+from dsv41_moe.kernels.moe.pipeline.channel import Turn, acquire, after, first_turn, publish_copies
+from dsv41_moe.kernels.moe.pipeline.warps import LOADER_WARPS, along, leave, opaque
+from dsv41_moe.kernels.moe.stages.dependent import await_earlier_launch
 from dsv41_moe.kernels.moe.stages.progress import await_progress, outlast_earlier_launches
 
 
@@ -82,7 +82,7 @@ def load_tokens(board: Board, inputs: Inputs, SHAPE: gl.constexpr) -> None:
     members = gl.arange(0, SHAPE.tokens, along(1, LOADER_WARPS))
     FOLLOWS: gl.constexpr = SHAPE.overlaps and not SHAPE.gated
     if not FOLLOWS:
-        gdc_wait()  # even with no job, this kernel must not end before the one before it
+        await_earlier_launch()  # even with no job, this launch must not end first
     notes, turn, repeats = first_turn(), first_turn(), 0
     job = take_job(board, notes)
     while job.size > 0:

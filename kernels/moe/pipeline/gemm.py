@@ -4,24 +4,23 @@ The gated form gathers tokens, applies the activation, and writes by position. T
 by position and scatters by route.
 """
 
-from functools import cache
-
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from dsv41_moe.kernels.moe.call import PackedLayer
-from dsv41_moe.kernels.moe.hopper.board import Inputs, Outputs, open_board
-from dsv41_moe.kernels.moe.hopper.consumer import consume
-from dsv41_moe.kernels.moe.hopper.row_loader import quantize_rows
-from dsv41_moe.kernels.moe.hopper.shape import constants, describe, mean_registers
-from dsv41_moe.kernels.moe.hopper.token_loader import load_tokens
-from dsv41_moe.kernels.moe.hopper.warps import LOADER_WARPS
-from dsv41_moe.kernels.moe.hopper.weight_loader import load_weights
+from dsv41_moe.kernels.moe.devices import gpu_of
+from dsv41_moe.kernels.moe.pipeline.board import Inputs, Outputs, open_board
+from dsv41_moe.kernels.moe.pipeline.consumer import consume
+from dsv41_moe.kernels.moe.pipeline.row_loader import quantize_rows
+from dsv41_moe.kernels.moe.pipeline.shape import constants, describe, mean_registers
+from dsv41_moe.kernels.moe.pipeline.token_loader import load_tokens
+from dsv41_moe.kernels.moe.pipeline.warps import LOADER_WARPS
+from dsv41_moe.kernels.moe.pipeline.weight_loader import load_weights
 from dsv41_moe.kernels.moe.stages.ids import ID_ARGUMENTS
 from dsv41_moe.kernels.moe.step import Step
 from dsv41_moe.kernels.moe.workspace import Buffers
-from dsv41_moe.kernels.plans import Plan
+from dsv41_moe.kernels.plans import TILINGS, Plan
 
 
 @gluon.jit(
@@ -58,7 +57,6 @@ def grouped_gemm(
     outputs = Outputs(target, (limit, alpha, up_offset, beta, linear_beta), progress)
     tables, inputs = (tiles, ledger), Inputs(source, scales, sorted_routes, progress)
     OTHERS: gl.constexpr = SHAPE.consumers - 1
-    QUANTIZES: gl.constexpr = source.dtype.element_ty.primitive_bitwidth > SHAPE.bits
     gl.warp_specialize(
         [
             (consume, (board, outputs, gl.constexpr(role), SHAPE))
@@ -68,30 +66,25 @@ def grouped_gemm(
                 (board, weights, tables, (rows, (topk_ids, expert_map, map_size)), SHAPE),
             )
             if role == SHAPE.consumers
-            else (quantize_rows if QUANTIZES else load_tokens, (board, inputs, SHAPE))
+            else (quantize_rows if SHAPE.quantizes else load_tokens, (board, inputs, SHAPE))
             for role in (0, 1, 2, 3, 4, 5)[: SHAPE.consumers + 2]
         ],
         [4] * OTHERS + [LOADER_WARPS] * 2,
-        [SHAPE.registers] * OTHERS + [SHAPE.loader_registers] * 2,
+        *([[SHAPE.registers] * OTHERS + [SHAPE.loader_registers] * 2] if SHAPE.wgmma else []),
     )
-
-
-@cache
-def _multiprocessors(device: torch.device) -> int:
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
 def gemm_step(layer: PackedLayer, buffers: Buffers, plan: Plan, *, gated: bool) -> Step:
     """Under a plan that does not sort, it reads the batch's ids and bf16 rows, and no table."""
-    geometry, activation, device = layer.geometry, layer.activation, buffers.tiles.device
-    weights, tiling = (layer.gate_up, plan.gate_up) if gated else (layer.down, plan.down)
-    biased = weights.bias is not None
-    shape = describe(geometry, tiling, plan.tokens, gated=gated, biased=biased)
+    geometry, activation, gpu = layer.geometry, layer.activation, gpu_of(buffers.tiles.device)
+    weights = layer.gate_up if gated else layer.down
+    tiling = TILINGS[layer.family, geometry.precision][plan.name][0 if gated else 1]
+    shape = describe(layer, gpu, tiling, plan.tokens, gated=gated)
 
     def programs(rows: int) -> int:
         routes = rows * geometry.top_k
         tiles = min(routes, geometry.experts + routes // plan.tokens)
-        return min(tiles * shape.blocks, _multiprocessors(device) * tiling.resident)
+        return min(tiles * shape.blocks, gpu.multiprocessors * tiling.resident)
 
     source: torch.Tensor | str = "tokens" if gated else buffers.activated
     if plan.sorts and geometry.precision == "fp8":
@@ -104,7 +97,7 @@ def gemm_step(layer: PackedLayer, buffers: Buffers, plan: Plan, *, gated: bool) 
         weights.codes,
         weights.residuals,
         weights.exponents,
-        weights.bias if biased else weights.exponents,  # any pointer, to lend its type
+        weights.bias if shape.biased else weights.exponents,  # any pointer, to lend its type
         buffers.sorted_routes,
         buffers.tiles,
         buffers.ledger,
@@ -115,4 +108,8 @@ def gemm_step(layer: PackedLayer, buffers: Buffers, plan: Plan, *, gated: bool) 
         *(activation.betas.get(name) if gated else None for name in ("beta", "linear_beta")),
         tuple(vars(shape).items()),
     )
-    return Step(grouped_gemm, programs, arguments, {"maxnreg": mean_registers(shape)})
+    if shape.wgmma:
+        return Step(grouped_gemm, programs, arguments, {"maxnreg": mean_registers(shape)})
+    # Given maxnreg, Triton moves registers between warps, which Ampere and Ada cannot.
+    options = {"ptx_options": f"--minnctapersm={tiling.resident}"}
+    return Step(grouped_gemm, programs, arguments, options)

@@ -6,26 +6,32 @@ from dataclasses import dataclass
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from dsv41_moe.kernels.moe.call import PackedLayer
 from dsv41_moe.kernels.moe.stages.progress import when_activated
 from dsv41_moe.kernels.moe.step import ceil_div
-from dsv41_moe.kernels.plans import GROUP, PANEL, Geometry, Tiling, tile_widths
+from dsv41_moe.kernels.plans import GROUP, PANEL, Gpu, Tiling, tile_widths
+from dsv41_moe.kernels.plans.gpus import SHARED_KIB
 
 _JOBS = 4
 _REGISTER_FILE = 512
 """Of a multiprocessor, for each thread of a warpgroup."""
-_SHARED_BYTES = 228 << 10
 _SHARED_BYTES_SPARE = 2 << 10
 """Of a program: the driver's kilobyte, the barriers and alignment."""
 _BOOKKEEPING_REGISTERS = 24
+_MOST_REGISTERS = 248
 
 
 @dataclass(frozen=True)
 class Shape:
     """A job is a block of weight rows by a tile of tokens. A step is some columns of a job."""
 
+    wgmma: bool
+    """Or else mma.sync, under which loaders keep their registers: Ampere and Ada move none."""
     gated: bool
     biased: bool
     sorted: bool
+    quantizes: bool
+    """Its tokens come in bf16, and are multiplied in FP8."""
     overlaps: bool
     """The second GEMM waits for each tile's positions, and not for a whole launch."""
     ready: int
@@ -79,13 +85,25 @@ def constants(items: Iterable[tuple[str, int]]) -> Shape:
     return Shape(**{name: gl.constexpr(size) for name, size in items})
 
 
-def describe(
-    geometry: Geometry, tiling: Tiling, tokens: int, *, gated: bool, biased: bool
-) -> Shape:
+def _registers(tiling: Tiling, tokens: int, bits: int, *, wgmma: bool) -> tuple[int, int]:
+    """Of a consumer's thread, and of a loader's."""
+    warpgroups = tiling.consumers + 1
+    even = min(_REGISTER_FILE // tiling.resident // warpgroups // 8 * 8, _MOST_REGISTERS)
+    if not wgmma:
+        return even, even
+    loader = 72 if tokens == 128 else 56 if tokens == 64 or (tokens, bits) == (1, 8) else 40
+    wanted = ceil_div(tiling.share * tokens, 16) * 8 + 48 + max(32, tiling.piece * bits)
+    return min((even * warpgroups - loader) // tiling.consumers // 8 * 8, wanted), loader
+
+
+def describe(layer: PackedLayer, gpu: Gpu, tiling: Tiling, tokens: int, *, gated: bool) -> Shape:
+    geometry, wgmma = layer.geometry, layer.family == "hopper"
     widths = geometry.hidden, geometry.intermediate
     inputs, outputs = widths if gated else reversed(widths)
-    sort, narrowest, tokens = tokens > 1, min(tile_widths(tokens)), max(tile_widths(tokens))
     bits = 8 if geometry.precision == "fp8" else 16
+    registers, loader = _registers(tiling, tokens, bits, wgmma=wgmma)
+    sort, narrowest, tokens = tokens > 1, min(tile_widths(tokens)), max(tile_widths(tokens))
+    quantizes = bits == 8 and not sort
     all_panels = when_activated(geometry) if gated else ceil_div(outputs, PANEL)
     panels, steps = tiling.consumers * tiling.share, ceil_div(inputs, tiling.depth)
 
@@ -93,23 +111,19 @@ def describe(
     stage += tiling.depth * panels * bits // 8
     notes = _JOBS * (5 * panels * PANEL + 8 * tokens)
     results = tiling.consumers * tokens * (PANEL if gated else 2 * PANEL)
-    row = 2 * steps * tiling.depth if bits == 8 and not sort else 0
-    room = _SHARED_BYTES // tiling.resident - _SHARED_BYTES_SPARE - notes - results - row
+    row = 2 * steps * tiling.depth if quantizes else 0
+    room = (SHARED_KIB[gpu.capability] << 10) // tiling.resident
+    room -= _SHARED_BYTES_SPARE + notes + results + row
     stages = max(2, min(room // stage, tiling.stages))  # at worst, fewer programs are resident
     if stages >= steps and tokens >= 32:
         stages -= stages % steps
 
-    loader = 72 if tokens == 128 else 56 if row or tokens == 64 else 40
-    warpgroups = tiling.consumers + 1
-    allowed = _REGISTER_FILE // tiling.resident // warpgroups // 8 * 8 * warpgroups
-    wanted = tiling.registers or ceil_div(tiling.share * tokens, 16) * 8 + 48 + max(
-        32, tiling.piece * bits
-    )
-    registers = min((allowed - loader) // tiling.consumers // 8 * 8, wanted)
     return Shape(
+        wgmma=wgmma,
         gated=gated,
-        biased=biased,
+        biased=(layer.gate_up if gated else layer.down).bias is not None,
         sorted=sort,
+        quantizes=quantizes,
         # In bf16 there is no quantiser to hide, and the widest tiles lose more than they gain.
         overlaps=sort and (bits == 8 or tokens < 128),
         ready=when_activated(geometry) + (bits == 8),

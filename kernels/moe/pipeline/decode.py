@@ -1,4 +1,4 @@
-"""From packed words in shared memory to wgmma's register operand, with no data crossing threads.
+"""From packed words in shared memory to a tensor core's operand, with no data crossing threads.
 
 `fragments.WORD_LAYOUTS` places the bits that the PTX here picks up.
 """
@@ -6,10 +6,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-GROUP_WORDS = gl.constexpr(256)
-"""int32 words of codes in one group of one panel."""
-GROUP_RESIDUALS = gl.constexpr(32)
-"""Pairs of residuals in one group of one panel: each four threads share one."""
+from dsv41_moe.kernels.moe.pipeline.board import GROUP_RESIDUALS, GROUP_WORDS, Board
 
 # Magnitudes are the low three bits of each nibble, and index a table of eight E4M3 bytes, which is
 # 0, 0.5, 1, 1.5 and 2, 3, 4, 6 times 2**-5 with the residual added to each exponent but zero's.
@@ -35,24 +32,26 @@ _E4M3_PAIR = """
 # An E2M1 code in bits 15, 8, 7 and 6 of a bf16 is its value times 2**-126, denormal included. The
 # residual is the exponent field of the factor that scales it. Registers 0 to 2 are a rotation and a
 # mask away. Register 3 has the bits that are left, and one multiplication moves each to its place.
+# Only Hopper and later have mul.bf16x2. Adding -0 changes no product.
 _BF16_WORD = """
     mov.b32 factor, {{{row}, {row}}};
     and.b32 codes, {word}, 0x81c081c0;
-    mul.bf16x2 {0}, codes, factor;
+    fma.rn.bf16x2 {0}, codes, factor, zeros;
     shf.r.wrap.b32 codes, {word}, {word}, 3;
     and.b32 codes, codes, 0x81c081c0;
-    mul.bf16x2 {1}, codes, factor;
+    fma.rn.bf16x2 {1}, codes, factor, zeros;
     shf.r.wrap.b32 codes, {word}, {word}, 6;
     and.b32 codes, codes, 0x81c081c0;
-    mul.bf16x2 {2}, codes, factor;
+    fma.rn.bf16x2 {2}, codes, factor, zeros;
     and.b32 codes, {word}, 0x001b001b;
     mul.lo.u32 codes, codes, 0x1084;
     and.b32 codes, codes, 0x81c081c0;
-    mul.bf16x2 {3}, codes, factor;
+    fma.rn.bf16x2 {3}, codes, factor, zeros;
 """
 _BF16_PAIR = """
     .reg .b16 upper, lower;
-    .reg .b32 factor, codes;
+    .reg .b32 factor, codes, zeros;
+    mov.b32 zeros, 0x80008000;
     prmt.b32 factor, {pair}, 0, 0x4140;
     shl.b32 factor, factor, 7;
     mov.b32 {{upper, lower}}, factor;
@@ -80,13 +79,16 @@ _WEIGHTS = gl.constexpr(gl.BlockedLayout([1, 1, 2, 8], [8, 4, 1, 1], [4, 1, 1, 1
 
 
 @gluon.jit
-def fetch(
-    codes: gl.shared_memory_descriptor,
-    residuals: gl.shared_memory_descriptor,
-    FIRST: gl.constexpr,
-    GROUPS: gl.constexpr,
+def fetch_piece(
+    board: Board, first: gl.tensor, INDEX: gl.constexpr, GROUPS: gl.constexpr, SHAPE: gl.constexpr
 ) -> gl.tuple:
-    """Each thread's own words and pair of residuals, of some groups of a panel."""
+    """Each thread's own words and pair of residuals, of some groups of a panel.
+
+    A step's pieces go through a consumer's panels, and then on to the next columns.
+    """
+    at = first + INDEX % SHAPE.share
+    codes, residuals = board.codes.index(at), board.residuals.index(at)
+    FIRST: gl.constexpr = INDEX // SHAPE.share * GROUPS
     WORDS: gl.constexpr = gl.SliceLayout(3, _WEIGHTS)
     words = codes.slice(FIRST * GROUP_WORDS, GROUPS * GROUP_WORDS)
     words = words.load(gl.BlockedLayout([2], [32], [4], [0])).reshape([32 * GROUPS, 4, 2])
@@ -99,7 +101,7 @@ def fetch(
 
 @gluon.jit
 def decode(fetched: gl.tuple, OPERAND: gl.constexpr) -> gl.tensor:
-    """What `fetch` gave, as a [64, 32 * groups] operand."""
+    """What `fetch_piece` gave, as a [64, 32 * groups] operand."""
     words, pairs = fetched
     GROUPS: gl.constexpr = words.shape[0] // 32
     RUN: gl.constexpr = OPERAND.k_width

@@ -1,1 +1,0 @@
-"""The GEMMs for Hopper, in Gluon."""
