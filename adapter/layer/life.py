@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
+from typing import Literal
 
 import torch
 
@@ -54,7 +55,7 @@ class Layer:
         self._stop: Refusal | None = refusal(spec.name, UNCONVERTED)
         self._unbiased: set[str] = set()
         self._room = Room({})
-        self._reopened = False
+        self._way_back: Literal["convert", "resume"] | None = None
         self._addresses: tuple[int, int] | None = None
         self._seconds = (0.0, 0.0)
 
@@ -158,10 +159,25 @@ class Layer:
         return self._kept().experts.tensors()
 
     def close(self, obstacle: Obstacle) -> None:
-        """Until it is converted again, refuse calls, and make a graph's replay of one a fault."""
+        """Until it is converted again, a call is a fault, even in a graph's replay."""
         if self.is_ready:
             self._runtime.close(self._kept().experts)
-        self._stop, self._reopened = refusal(self.spec.name, obstacle), False
+        self._stop, self._way_back = refusal(self.spec.name, obstacle), None
+
+    def suspend(self) -> None:
+        """Close it for an update of its model, which may leave this layer's weights alone."""
+        if self.is_ready:
+            self.close(HALF_LOADED)
+            self._way_back = "resume"
+
+    def resume(self) -> None:
+        """Open a suspended layer that has not been touched since."""
+        if self._way_back == "resume":
+            self._open()
+
+    def _open(self) -> None:
+        self._runtime.open_again(self._kept().experts)
+        self._stop = self._way_back = None
 
     def room(self) -> dict[str, torch.Tensor]:
         """Where to load new weights in place. Asking changes nothing."""
@@ -174,14 +190,14 @@ class Layer:
         for tensor in parts.values():
             tensor.data.zero_()
         marks.plant(self.spec, {key: parts[key] for key in parts.keys() - self._unbiased})
-        self._reopened = True
+        self._way_back = "convert"
 
     @torch.inference_mode()
     def _refill(self, parts: Parts) -> dict[str, torch.Tensor]:
-        if not self._reopened:
+        if self._way_back != "convert":
             self.converted()
             raise refusal(self.spec.name, RELOADING)
-        self._reopened = False
+        self._way_back = None
         experts = self._kept().experts
         try:
             checkpoint = self._checkpoint(parts)
@@ -197,8 +213,7 @@ class Layer:
         packed = experts.tensors()
         for key, tensor in packed.items():
             tensor.copy_(fresh[key])
-        self._runtime.open_again(experts)
-        self._stop = None
+        self._open()
         return packed
 
     def run(
@@ -214,6 +229,9 @@ class Layer:
 
         Calls that may overlap in time must be in different lanes, of which the limits say how many.
         """
+        if self._stop is not None and self._prepared is not None:
+            # An engine may only log one rank's error, and leave the others waiting for it.
+            self._runtime.report_call(self._prepared.experts)
         experts, _, schedule, expert_map, _, _, lanes = self.converted()
         if held is not None and (held[0].data_ptr(), held[1].data_ptr()) != self._addresses:
             raise refusal(self.spec.name, UNCONVERTED)

@@ -25,6 +25,11 @@ HALF_LOADED = Obstacle(
     "a finished update before the next request",
     "send a whole update",
 )
+DISCARDED = Obstacle(
+    "its weights were discarded by a sleep, and have not been reloaded",
+    "a finished update between waking and the next request",
+    "send a whole update",
+)
 TOO_WIDE_NOW = Obstacle(
     "it has run in fp8 since start-up, and a row's new scales are too far apart for that",
     "new weights that the layer's precision keeps exact",
@@ -62,15 +67,15 @@ def uncovered(rows: str) -> Obstacle:
 
 
 def activation(name: str) -> Obstacle:
-    return Obstacle(f"its activation is {name}", "SwiGLU, or gpt-oss's own")
+    return Obstacle(f"its activation is {name}", "SwiGLU, gpt-oss's kind of it, or SiTU")
 
 
 def foreign_format(engine: str, holder: object, backend_flag: str) -> Obstacle:
     """Of MXFP4 experts that a method or module of another kind would run."""
     return Obstacle(
         f"{engine} would run its MXFP4 experts through {type(holder).__name__}",
-        f"a DeepSeek V4, gpt-oss or plain mxfp4 checkpoint, on {engine}'s ordinary expert layer",
-        f"serve such a checkpoint with no --quantization or {backend_flag} flag",
+        f"a checkpoint that docs/support.md lists, on {engine}'s ordinary expert layer",
+        f"serve such a checkpoint with no {backend_flag} flag",
     )
 
 

@@ -100,6 +100,11 @@ class Runtime:
         synchronize(experts.device)
         self.ledger.close(experts.tag, fault_word(experts.tag, NO_WEIGHTS))
 
+    def report_call(self, experts: Experts) -> None:
+        """Of a closed layer, which was refused before the device could count it."""
+        words = self.ledger.words
+        words[FAULT] = words[FAULT] or fault_word(experts.tag, NO_WEIGHTS)
+
     def open_again(self, experts: Experts) -> None:
         synchronize(experts.device)
         self.ledger.open_again(experts.tag)

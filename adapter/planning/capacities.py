@@ -18,9 +18,15 @@ class Fit(NamedTuple):
         return self.capacities[-1]
 
 
-def default_ladder(max_tokens: int) -> list[int]:
-    """It ends at the engine's token limit: a rung above that would only take scratch."""
-    return [*(rung for rung in LADDER if rung < max_tokens), max_tokens]
+def default_ladder(max_tokens: int, gathered: int = 0) -> list[int]:
+    """It ends at the engine's token limit: a rung above that would only take scratch.
+
+    For a layer that gets the tokens of several engines, it doubles on to the `gathered` limit.
+    """
+    rungs = [*(rung for rung in LADDER if rung < max_tokens), max_tokens]
+    while rungs[-1] < gathered:
+        rungs.append(min(2 * rungs[-1], gathered))
+    return rungs
 
 
 def fit(capacities: Iterable[int], launch_limit: int) -> Fit:

@@ -1,7 +1,7 @@
 """Which of an engine's CUDA graphs have a plan of their own, and which batches have no graph."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -12,6 +12,21 @@ class Decode(NamedTuple):
     """Rows for each request."""
     max_batch: int
     graph_batches: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Gather:
+    """How a step's rows reach a layer that takes the tokens of several ranks."""
+
+    senders: int = 1
+    shares: int = 1
+    """The senders among which one step's rows are split."""
+    to_power_of_two: bool = False
+
+    def rows(self, step_rows: int) -> int:
+        """When every engine's step has as many, as under CUDA graphs."""
+        each = -(-step_rows // self.shares)
+        return self.senders * (1 << (each - 1).bit_length() if self.to_power_of_two else each)
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,7 @@ class Limits:
     """How to have the engine capture every decode batch."""
     prefill_rows: tuple[int, ...] = ()
     """Of the graphs that take no decode batch."""
+    gather: Gather = field(default_factory=Gather)
     lanes: int = 1
     """How many calls can overlap in time, as micro-batches on streams of their own do."""
 
@@ -48,9 +64,8 @@ def cover(limits: Limits, graph_bs: Collection[int] = ()) -> Coverage:
         possible = limits.batches(decode)
         batches = [b for b in graph_bs if b in possible] if graph_bs else decode.graph_batches
         chosen.update(decode.width * batch for batch in batches)
-    return Coverage(
-        chosen | ({*limits.graph_rows, *limits.prefill_rows} - captured), captured - chosen
-    )
+    rows = chosen | ({*limits.graph_rows, *limits.prefill_rows} - captured)
+    return Coverage(*({*map(limits.gather.rows, each)} for each in (rows, captured - chosen)))
 
 
 def ungraphed_batches(limits: Limits) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm import _cpu_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.fused_moe.router import cpu_router
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -89,6 +90,23 @@ def _deepseek_routing(
     return weights * routed_scaling_factor, ids.int()
 
 
+def _gather_rows(communicator: Any, inputs: Any, dim: int = 0, sizes: Any = None) -> Any:
+    """Of one tensor or a list. Each rank fills in its own rows, and a sum does the rest."""
+    if not isinstance(inputs, torch.Tensor):
+        return [_gather_rows(communicator, each, dim, sizes) for each in inputs]
+    sizes = sizes or [len(inputs)] * communicator.world_size
+    whole = inputs.new_zeros(sum(sizes), *inputs.shape[1:])
+    whole.split(sizes)[communicator.rank_in_group].copy_(inputs)
+    torch.distributed.all_reduce(whole, group=communicator.device_group)
+    return whole
+
+
+def _scatter_sums(communicator: Any, rows: torch.Tensor, dim: int = 0, sizes: Any = None) -> Any:
+    whole = rows.clone()
+    torch.distributed.all_reduce(whole, group=communicator.device_group)
+    return whole.split(sizes or len(rows) // communicator.world_size)[communicator.rank_in_group]
+
+
 def _nothing(*_: Any, **__: Any) -> None:
     """For operators that only pin memory or schedule threads."""
 
@@ -98,6 +116,7 @@ def install() -> None:
     _cpu_ops.cpu_attn_get_scheduler_metadata = _nothing
     _cpu_ops.cpu_attn_reshape_and_cache = _write_cache
     _cpu_ops.cpu_attention_with_kv_cache = _attention
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_rows, _scatter_sums
     cpu_router._sqrtsoftplus_bias_topk = _deepseek_routing
 
 

@@ -8,10 +8,10 @@ from vllm.logger import init_logger
 
 from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.patch import Function, Hooks
-from dsv41_moe.adapter.layer import Layer, Register, cache_key, obstacles, refusal
+from dsv41_moe.adapter.layer import LayerSpec, Register, cache_key
 from dsv41_moe.adapter.status import ranks
-from dsv41_moe.adapter.vllm import audit, formats, translate, variants
-from dsv41_moe.adapter.vllm.method import sharing
+from dsv41_moe.adapter.vllm import audit, formats, modes, reloads, translate, variants
+from dsv41_moe.adapter.vllm.method import Dsv41Method, sharing
 from dsv41_moe.adapter.vllm.target import WATCHED
 
 logger = init_logger("vllm.dsv41_moe")  # under vLLM's handlers
@@ -27,11 +27,16 @@ def hooks(inspection: Inspection) -> Hooks:
         f"{_LAYER}._get_quant_method": partial(_claim, register),
         f"{_LOADER}.base_loader.BaseModelLoader.create_model": partial(_after_building, register),
         f"{_LOADER}.utils.finalize_model_weights": partial(_after_loading, register),
-        f"{_LOADER}.reload.lifecycle.begin_direct_reload": _before_reloading,
-        f"{_LOADER}.reload.lifecycle.initialize_layerwise_reload": _before_reloading,
+        f"{_WORKER}.init_device": partial(_before_loading, register),
         f"{_WORKER}.initialize_from_config": partial(_before_serving, register),
+        f"{_LAYER}.update_expert_map": _remap,
         "vllm.config.VllmConfig.compile_factors": _compile_factors,
+        **reloads.hooks(),
     }
+
+
+def _describe(layer: Any, method: Any) -> LayerSpec:
+    return modes.as_dispatched(translate.describe(layer, method), layer.moe_config)
 
 
 def _claim(register: Register, stock: Function, layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,10 +44,16 @@ def _claim(register: Register, stock: Function, layer: Any, *args: Any, **kwargs
         chosen = stock(layer, *args, **kwargs)
         if not formats.is_mxfp4(chosen):
             return chosen
-        describe = partial(translate.describe, method=chosen)
+        describe = partial(_describe, method=chosen)
         if claimed := register.claim(layer, describe, sharing(layer.moe_config)):
             return variants.in_place_of(chosen, layer.moe_config, claimed)
     return stock(layer, *args, **kwargs)
+
+
+def _before_loading(register: Register, stock: Function, worker: Any) -> Any:
+    """A process can hold several engines, whose steps need not take turns."""
+    register.begin_engine()
+    return stock(worker)
 
 
 def _after_building(register: Register, stock: Function, *args: Any, **kwargs: Any) -> Any:
@@ -62,14 +73,16 @@ def _after_loading(
 def _before_serving(register: Register, stock: Function, worker: Any, *args: Any) -> Any:
     if register.has_layers() and not getattr(worker, WATCHED, False):
         raise ranks.absent(f"the engine core above rank {ranks.own_rank()}")
+    reloads.watch_sleep(worker.worker)
     return stock(worker, *args)
 
 
-def _before_reloading(stock: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
-    for found in audit.walk(model, strict=0):
-        if isinstance(found, Layer):
-            raise refusal(found.spec.name, obstacles.RELOADING)
-    return stock(model, *args, **kwargs)
+def _remap(stock: Function, layer: Any) -> None:
+    """vLLM makes a new expert map, and graphs hold the address of the old one."""
+    old = layer.expert_map
+    stock(layer)
+    if isinstance(method := layer.quant_method, Dsv41Method):
+        method.keep_expert_map(layer, old)
 
 
 def _compile_factors(stock: Function, config: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The batches that vLLM can form and the graphs that it captures, from its own configuration."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm.compilation import backends
@@ -25,6 +26,10 @@ def _decodes(config: Any, widths: Mapping[int, int], batches: Sequence[int]) -> 
 
 def current_limits(config: Any) -> Limits:
     """For the model that is being built, which vLLM tags if it is a draft."""
+    return replace(_batches(config), lanes=max(config.parallel_config.num_ubatches, 1))
+
+
+def _batches(config: Any) -> Limits:
     compilation, scheduler = config.compilation_config, config.scheduler_config
     mode, speculation = compilation.cudagraph_mode, config.speculative_config
     max_tokens, max_batch = scheduler.max_num_batched_tokens, scheduler.max_num_seqs

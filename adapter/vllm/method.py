@@ -1,7 +1,9 @@
 """Our quantisation method, which puts our kernels behind vLLM's expert layer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, wraps
+from inspect import signature
 from operator import itemgetter
 from typing import Any, ClassVar
 
@@ -12,8 +14,11 @@ from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepar
 from vllm.model_executor.layers.fused_moe.config import mxfp4_w4a16_moe_quant_config
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 from vllm.model_executor.layers.quantization import mxfp4
+from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
-from dsv41_moe.adapter.layer import Layer, Obstacle, hand_over, on_every_rank, refusal
+from dsv41_moe.adapter.layer import Layer, Obstacle, hand_over, obstacles, on_every_rank, refusal
+from dsv41_moe.adapter.vllm.modes import moves_tokens
+from dsv41_moe.kernels.refusal import Refusal
 
 
 def sharing(moe: Any) -> Any:
@@ -44,7 +49,8 @@ class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
 
     @staticmethod
     def activation_format() -> Any:
-        return modular_kernel.FusedMoEActivationFormat.Standard
+        """It includes the standard one. A row whose ids are all -1 may hold anything."""
+        return modular_kernel.FusedMoEActivationFormat.PaddedStandard
 
     @staticmethod
     def _never_searched(*_: Any) -> bool:
@@ -70,7 +76,8 @@ class Dsv41Experts(modular_kernel.FusedMoEExpertsModular):
         topk_ids: torch.Tensor,
         **_: Any,
     ) -> None:
-        self._layer.run(hidden_states, topk_ids, topk_weights, output, (w1, w2))
+        lane = dbo_current_ubatch_id() if self._layer.spec.limits.lanes > 1 else 0
+        self._layer.run(hidden_states, topk_ids, topk_weights, output, (w1, w2), lane)
 
 
 class Dsv41Method(mxfp4.FusedMoEMethodBase):
@@ -84,7 +91,7 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
     """What follows `w13_` or `w2_` in the name of the parameter that each packed part replaces."""
 
     supports_pre_processed_weights = False
-    supports_eplb = False
+    supports_eplb = True
     # vLLM reads these at each call, and would ask the modular kernel for them.
     is_monolithic = False
     mk_can_overlap_shared_experts = False
@@ -108,6 +115,15 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
         pairs = zip(self._parts(layer, "codes"), self._parts(layer, "residuals"), strict=True)
         return [parameter.data.view(torch.uint8) for pair in pairs for parameter in pair]
 
+    def loadable(self, layer: Any) -> dict[str, Any]:
+        """The parameters that loaders fill, by the packed tensors that take their places."""
+        return {
+            f"{projection}_{part}": parameter
+            for part in ("codes", "residuals", "bias")
+            for projection, parameter in zip(("w13", "w2"), self._parts(layer, part), strict=True)
+            if parameter is not None
+        }
+
     def mark_unloaded(self, layer: Any) -> None:
         self.claimed.mark_unloaded(*self.checkpoint(layer)[1::2])
 
@@ -122,20 +138,59 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
         return mxfp4_w4a16_moe_quant_config(*self._parts(layer, "residuals"))
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        packed = self.claimed.convert(
-            self.checkpoint(layer),
-            self._parts(layer, "bias"),
-            layer.expert_map,
-            self._on_every_rank,
-        )
-        hand_over(layer, packed, self.names)
+        if self.claimed.was_converted and not self.claimed.is_ready:
+            # The audit raises a refusal again. Here it would cut this rank's part in an update
+            # short, and leave the sender waiting, and other layers half loaded.
+            with suppress(Refusal):
+                self._convert(layer)
+            hand_over(layer, self.claimed.packed(), self.names)
+            return
+        hand_over(layer, self._convert(layer), self.names)
+        for parameter in self.loadable(layer).values():
+            if loader := getattr(parameter, "weight_loader", None):
+                parameter.weight_loader = self._guarded(layer, loader)
+        self._make_kernel(layer)
+
+    def _convert(self, layer: Any) -> dict[str, torch.Tensor]:
+        weights, biases = self.checkpoint(layer), self._parts(layer, "bias")
+        return self.claimed.convert(weights, biases, layer.expert_map, self._on_every_rank)
+
+    def _guarded(self, layer: Any, loader: Callable[..., Any]) -> Callable[..., Any]:
+        """Outside an update, a loader would write a checkpoint's bytes over converted ones."""
+        bind = signature(loader).bind
+
+        @wraps(loader)
+        def load(*args: Any, **kwargs: Any) -> Any:
+            if self.claimed.is_ready:
+                # A layer can be converted while other ranks' experts are still being read.
+                expert = bind(*args, **kwargs).arguments.get("expert_id")
+                if expert is None or layer._map_global_expert_id_to_local_expert_id(expert) >= 0:
+                    raise refusal(self.claimed.spec.name, obstacles.RELOADING)
+            return loader(*args, **kwargs)
+
+        return load
+
+    def _make_kernel(self, layer: Any) -> None:
         self.moe_quant_config = config = self.get_fused_moe_quant_config(layer)
-        self.moe_kernel = modular_kernel.FusedMoEKernel(
+        self.moe_kernel = kernel = modular_kernel.FusedMoEKernel(
             maybe_make_prepare_finalize(self.moe, config, allow_new_interface=True),
             Dsv41Experts(self.moe, config, self.claimed),
         )
-        if self.moe.dp_size > 1 or self.moe.moe_parallel_config.use_all2all_kernels:
+        self.mk_can_overlap_shared_experts = kernel.can_overlap_shared_experts
+        self.topk_indices_dtype = kernel.prepare_finalize.topk_indices_dtype()
+        if moves_tokens(self.moe) or self.claimed.spec.limits.lanes > 1:
             self.apply = self._apply_modular  # type: ignore[method-assign]
+
+    def keep_expert_map(self, layer: Any, old: torch.Tensor | None) -> None:
+        """Move the contents of the layer's new map into the `old` one."""
+        new, spec = layer.expert_map, self.claimed.spec
+        sizes = [None if each is None else len(each) for each in (old, new)]
+        if sizes[0] != sizes[1] or layer.local_num_experts != spec.experts:
+            obstacle = Obstacle("its number of experts has changed", "as many as at start-up")
+            self.claimed.close(obstacle)
+            raise refusal(spec.name, obstacle)
+        if old is not None:
+            layer._expert_map = old.copy_(new)
 
     def _on_every_rank(self, condition: bool) -> bool:
         alone = self.moe.tp_size * self.moe.ep_size == 1
@@ -152,8 +207,8 @@ class Dsv41Method(mxfp4.FusedMoEMethodBase):
     ) -> torch.Tensor:
         """Go around the modular kernel, which costs about as much host time as our launches.
 
-        Where no token leaves its rank it has nothing to prepare or finalize, and the shared
-        experts are the runner's to run.
+        Where no token leaves its rank, and no calls overlap, it has nothing to prepare or finalize,
+        and the shared experts are the runner's to run.
         """
         return self.claimed.run(x, topk_ids, topk_weights, None, self._held(layer._parameters))
 

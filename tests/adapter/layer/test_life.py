@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsv41_moe.adapter.layer import Layer, LayerSpec, Runtime, audit
-from dsv41_moe.adapter.planning import Decode, Limits
+from dsv41_moe.adapter.planning import Decode, Gather, Limits
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.status import Decline
 from dsv41_moe.kernels.moe import Activation, Refusal
@@ -189,3 +189,16 @@ def test_converting_a_model_takes_at_most_one_layer_more_and_keeps_nothing_twice
     layers = [converted(shared, loaded.pop(), device=device, **sizes) for _ in range(3)]
     assert torch.cuda.max_memory_allocated() - before < one_layer
     assert torch.cuda.memory_allocated() - before < 0.03 * one_layer * len(layers)
+
+
+@pytest.mark.parametrize(
+    ("gather", "capacities"),
+    [
+        (Gather(3), [3, 18, 100, 200, 300]),
+        (Gather(8, 4), [8, 16, 100, 200]),
+        (Gather(2, to_power_of_two=True), [2, 16, 100, 200, 256]),
+    ],
+)
+def test_graphs_and_the_ladder_are_planned_for_the_rows_that_a_gather_brings(gather, capacities):
+    limits = Limits(100, (Decode(1, 6, (1, 6)),), gather=gather)
+    assert converted(runtime(), weights(), limits=limits).converted().plan.capacities == capacities

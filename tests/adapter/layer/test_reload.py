@@ -87,17 +87,22 @@ def test_a_refused_reload_leaves_the_layer_closed_until_a_good_one(edit, skip, r
     with pytest.raises(Refusal, match=reason):
         reload(layer, edit(checkpoint(SPEC, 1)), skip)
     with pytest.raises(Refusal, match=reason):
-        layer.run(*call)
+        layer.converted()
     reload(layer, checkpoint(SPEC, 0))
     assert torch.equal(layer.run(*call), before)
     assert not shared.ledger.fault()
 
 
-def test_a_call_that_goes_around_python_while_a_layer_is_closed_is_a_fault():
-    shared = runtime()
+@pytest.mark.parametrize("in_a_graph", [False, True])
+def test_a_call_of_a_closed_layer_is_a_fault(in_a_graph):
+    shared, call = runtime(), oracle.inputs(9, SPEC.hidden, SPEC.experts, SPEC.top_k)
     _, layer = started(shared), started(shared)
     as_a_graph_would = layer.converted().experts
     layer.reopen(layer.room())
     assert not shared.ledger.fault()
-    as_a_graph_would(*oracle.inputs(9, SPEC.hidden, SPEC.experts, SPEC.top_k))
+    if in_a_graph:
+        as_a_graph_would(*call)
+    else:
+        with pytest.raises(Refusal, match="the update has not finished"):
+            layer.run(*call)
     assert shared.ledger.fault() == fault_word(1, NO_WEIGHTS)

@@ -10,7 +10,6 @@ from vllm.config.utils import hash_factors
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.model_loader import utils
-from vllm.model_executor.model_loader.reload import lifecycle
 from vllm.plugins import load_general_plugins
 
 from dsv41_moe.adapter.drift.patch import Patch, patched
@@ -76,7 +75,7 @@ def _cases(config):
     return {
         "backend": configured(config.kernel_config, moe_backend="marlin"),
         "monokernel": configured(config.kernel_config, monokernel=True),
-        "micro_batches": configured(config.parallel_config, enable_dbo=True),
+        "passthrough": configured(config.parallel_config, all2all_backend="passthrough"),
         "offload": configured(config.offload_config.uva, cpu_offload_gb=1),
         "elastic": configured(config.parallel_config, enable_elastic_ep=True),
         "lora": configured(config, lora_config=mock.Mock(target_modules=None)),
@@ -93,7 +92,6 @@ def _cases(config):
         "unconverted_at_audit": lambda name: utils.finalize_model_weights(_loaded(name)),
         "replaced": _replace_weights,
         "converted_twice": _convert_twice,
-        "reloaded": lambda name: lifecycle.start_reload(_converted(name)),
         "around_the_hook": _around_the_hook,
     }
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.vllm
 REASONS = {
     "backend": "--moe-backend marlin",
     "monokernel": "latency-specialised decode",
-    "micro_batches": "overlapped micro-batches",
+    "passthrough": "--all2all-backend passthrough",
     "offload": "weight offloading",
     "elastic": "elastic scaling",
     "lora": "LoRA on experts",
@@ -27,7 +27,6 @@ REASONS = {
     "unconverted_at_audit": "reached our kernels unconverted",
     "replaced": "reached our kernels unconverted",
     "converted_twice": "loaded a second time",
-    "reloaded": "loaded a second time",
     "around_the_hook": "through Mxfp4MoEMethod",
 }
 
