@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from vllm.config.utils import hash_factors
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.model_loader import utils
 from vllm.plugins import load_general_plugins
@@ -61,6 +62,11 @@ def _around_the_hook(name):
     audit.report(torch.nn.ModuleDict({name: layer}))
 
 
+def _fuse_shared(name):
+    with mock.patch.object(ExpertMapManager, "_init_aiter_shared_experts_topK_buffer"):  # on a GPU
+        standalone.build(name, SHAPE, n_shared_experts=1, fuse_shared_experts=True)
+
+
 def _cases(config):
     def built(shape=SHAPE, **arguments):
         return lambda name: standalone.build(name, shape, **arguments)
@@ -80,6 +86,7 @@ def _cases(config):
         "elastic": configured(config.parallel_config, enable_elastic_ep=True),
         "lora": configured(config, lora_config=mock.Mock(target_modules=None)),
         "weight_on_input": built(apply_router_weight_on_input=True),
+        "fused_shared": _fuse_shared,
         "gelu": built(activation="gelu"),
         "alpha": built(swiglu_alpha=1.5),
         "half": built(params_dtype=torch.float16),

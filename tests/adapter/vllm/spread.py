@@ -14,7 +14,7 @@ from vllm.plugins import load_general_plugins
 
 from dsv41_moe.adapter.vllm import cpu, modes
 from tests import oracle
-from tests.adapter.vllm import lives, transports
+from tests.adapter.vllm import engines, lives, transports
 from tests.adapter.vllm.ranks import SHARED_GAIN, SharedExpert
 from tests.adapter.vllm.small_model import GPT_OSS, PLAIN, Model, refusal_of
 
@@ -24,13 +24,13 @@ STEPS = (12, 6, 2, 10)
 
 
 @contextmanager
-def _arranged(config, engines, **flags):
-    parallel, ranks = config.parallel_config, RANKS // engines
+def _arranged(config, count, **flags):
+    parallel, ranks = config.parallel_config, RANKS // count
     engine = torch.distributed.get_rank() // ranks
-    sizes = {"data_parallel_size": engines, "tensor_parallel_size": ranks}
+    sizes = {"data_parallel_size": count, "tensor_parallel_size": ranks}
     with mock.patch.multiple(parallel, data_parallel_rank=engine, **sizes, **flags):
         distributed.initialize_model_parallel(ranks)
-        steps = torch.tensor(STEPS[:engines])
+        steps = torch.tensor(STEPS[:count])
         with set_forward_context(None, config, STEPS[engine], steps):
             yield
         distributed.destroy_model_parallel()
@@ -146,4 +146,5 @@ def run_all(folder):
     cpu.install()
     torch.multiprocessing.start_processes(_rank, (folder,), RANKS, start_method="fork")
     found = [pickle.loads((folder / str(index)).read_bytes()) for index in range(RANKS)]
-    return {"ranks": found, "alone": lives.on_the_cpu(folder / "alone")}
+    alone = lives.on_the_cpu(folder / "alone")
+    return {"ranks": found, "alone": alone, "whole": engines.side_by_side(folder / "whole")}

@@ -175,6 +175,14 @@ def test_two_engines_in_a_process_share_no_scratch_ledger_or_report(alone):
     assert last_report_stands
 
 
+def test_a_whole_engine_reloads_from_disk_beside_another_that_its_failure_spares(found):
+    whole = found["whole"]
+    assert whole["models"] == [1, 1]
+    assert whole["a b a"] == [whole["expected"], whole["second"], whole["expected"]]
+    assert whole["second"] != whole["expected"]
+    assert all("never loaded or are NaN" in reason for reason in whole["refusals"])
+
+
 @pytest.mark.gpu
 def test_a_graph_captured_on_a_replays_b_and_then_the_bits_of_a(tmp_path):
     found = in_vllm("lives:on_a_gpu", tmp_path, "graphs", gpu=True)

@@ -17,6 +17,7 @@ REASONS = {
     "elastic": "elastic scaling",
     "lora": "LoRA on experts",
     "weight_on_input": "routing weights applied to the input",
+    "fused_shared": "a shared expert is fused",
     "gelu": "its activation is gelu",
     "alpha": "an alpha or beta of its own",
     "half": "activations are torch.float16",
