@@ -14,12 +14,11 @@ from dsv41_moe.adapter.planning import LayerPlan, plan_layer
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.status.ledger import FAULT, MAX_LAYERS, Ledger, counters_at
 from dsv41_moe.adapter.tuning import race, tables
-from dsv41_moe.kernels.faults import fault_word
+from dsv41_moe.kernels.faults import NO_WEIGHTS, fault_word
 from dsv41_moe.kernels.moe import Experts, LayerKey, Workspace
 from dsv41_moe.kernels.plans import Precision, Schedule
 from dsv41_moe.kernels.refusal import Refusal
 
-NO_WEIGHTS = 2
 _PORTABLE_AND_MAPPED = 3
 
 

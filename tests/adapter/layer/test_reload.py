@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from dsv41_moe.adapter.layer import Layer
-from dsv41_moe.adapter.layer.runtime import NO_WEIGHTS
-from dsv41_moe.kernels.faults import fault_word
+from dsv41_moe.kernels.faults import NO_WEIGHTS, fault_word
 from dsv41_moe.kernels.moe import Refusal
 from tests import oracle
 from tests.adapter.layer.test_life import SPEC, runtime

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsv41_moe.adapter.layer.runtime import NO_WEIGHTS
+from dsv41_moe.kernels.faults import NO_WEIGHTS
 from tests.adapter.apart import in_vllm
 
 pytestmark = pytest.mark.vllm
