@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 
 from dsv41_moe.adapter.engine import LayerShape, Routed, Weights
-from dsv41_moe.kernels.moe import Activation
+from dsv41_moe.kernels.moe import Activation, Backend, Experts
 from dsv41_moe.kernels.moe.mxfp4 import dequantize
-from dsv41_moe.kernels.plans import GROUP
+from dsv41_moe.kernels.plans import GROUP, Precision
 
 SHAPES = {
     "v41-tp4": LayerShape("deepseek", 384, 5120, 576, 6),
@@ -46,6 +46,19 @@ def make_weights(shape: LayerShape, device: str, seed: int = 1) -> Weights:
             bias = torch.empty(shape.experts, rows, dtype=torch.bfloat16, device=device)
             biases.append(bias.normal_(std=0.3, generator=generator))
     return Weights(*tensors, *biases)
+
+
+def convert(
+    shape: LayerShape, weights: Weights, precision: Precision, backend: Backend | Literal["auto"]
+) -> Experts:
+    """With no engine. It uses the weights up."""
+    return Experts.from_mxfp4(
+        **weights._asdict(),
+        top_k=shape.top_k,
+        activation=ACTIVATIONS[shape.family],
+        precision=precision,
+        backend=backend,
+    )
 
 
 def _popularity(shape: LayerShape, routing: Routing, generator: torch.Generator) -> torch.Tensor:

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from dsv41_moe.adapter.cli.engines import driver
 from dsv41_moe.kernels.moe import has_kernels
-from dsv41_moe.kernels.moe.devices import gpu_of
+from dsv41_moe.kernels.moe.devices import lacks_fp8
 from tests.kernels.posing import pose
 from tests.paths import python_path
 
@@ -17,10 +17,6 @@ CUDA = torch.device("cuda")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
-
-
-def lacks_fp8():
-    return has_kernels(CUDA) and "fp8" not in gpu_of(CUDA).precisions
 
 
 def pytest_configure():
@@ -33,7 +29,7 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     missing = {
         "gpu": None if has_kernels(CUDA) else "needs a GPU that the kernels run on",
-        "fp8": "needs a GPU with FP8" if lacks_fp8() else None,
+        "fp8": "needs a GPU with FP8" if lacks_fp8(CUDA) else None,
         "vllm": None if find_spec("vllm") else "needs vLLM",
         "sglang": None if find_spec("sglang") else "needs SGLang",
     }

@@ -1,6 +1,7 @@
 """The least time that a call could take on this card, from ceilings measured on it."""
 
 from collections.abc import Sequence
+from math import inf
 from statistics import mean
 
 import msgspec
@@ -11,6 +12,7 @@ import triton.language as tl
 from dsv41_moe.adapter.engine import LayerShape, Routed
 from dsv41_moe.adapter.tuning.timing import microseconds
 from dsv41_moe.adapter.workload import own_routes
+from dsv41_moe.kernels.moe.devices import lacks_fp8
 
 _BYTES_PER_WEIGHT = 17 / 32
 _READ_WORDS, _READ_BLOCK = 1 << 29, 8192
@@ -20,6 +22,7 @@ _GEMM_SIZE = 8192
 class Ceilings(msgspec.Struct, frozen=True):
     read_tb_per_s: float
     fp8_tflops: float
+    """0 on a GPU that has no FP8."""
     bf16_tflops: float
 
 
@@ -43,7 +46,9 @@ def measure_ceilings() -> Ceilings:
         ),
         "bf16": lambda: left @ right.T,
     }
-    times = microseconds({name: [call] for name, call in calls.items()})
+    if lacks_fp8(words.device):
+        del calls["fp8"]
+    times = {"fp8": inf} | microseconds({name: [call] for name, call in calls.items()})
     flops = 2 * _GEMM_SIZE**3
     return Ceilings(
         words.nbytes / times["read"] / 1e6, flops / times["fp8"] / 1e6, flops / times["bf16"] / 1e6

@@ -166,7 +166,7 @@ def run_bench(
     engine: Engine, request: Request, settings: Settings, progress: Callable[[str], None]
 ) -> Iterator[BenchResult]:
     """The result so far, after each point. The last is the whole."""
-    entries = _entries(engine, request, settings)
+    entries = _entries(engine, request, shapes.on_this_gpu(settings))
     shapes.require_gpu(settings)
     for name, entry in entries.items():
         shapes.require_room(f"{name} in {entry.arms} arms", entry.device_bytes)

@@ -342,17 +342,17 @@ def tune(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Race every plan on this GPU, and write the tables that servers pick up."""
+    """Race every plan on this GPU, and write the tables that servers pick up and that admit it."""
     if model is None:
         given = {"--tp": tp > 1, "--ep": ep, "--quantization": quantization}
         _require_unused(given | {"--spec-tokens": spec_tokens}, "a MODEL")
     with _no_traceback(as_json):
         settings = read_settings()
+        from dsv41_moe.adapter.bench.tune import Job, entrants, run_tune
         from dsv41_moe.adapter.cli.show_speed import show_tune, watch_heats
-        from dsv41_moe.adapter.preflight.tune import entrants, run_tune
 
         launch = Launch(tp, ep, spec_tokens, max_tokens, online=bool(quantization))
         planned = None if model is None else deployment(engine, model, launch)
         layers = entrants(planned, shape or (), max_tokens, settings)
-        result = run_tune(layers, settings, out, watch_heats)
+        result = run_tune(layers, Job(driver(engine), settings, out, watch_heats, _progress))
     _finish(result, show_tune, as_json)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dsv41_moe.adapter.bench.model import ModelResult
     from dsv41_moe.adapter.bench.race import Point, ShapeResult
     from dsv41_moe.adapter.bench.run import BenchResult
-    from dsv41_moe.adapter.preflight.tune import TuneResult
+    from dsv41_moe.adapter.bench.tune import TuneResult
     from dsv41_moe.adapter.tuning.race import Heat
 
 _WIDEST = 200
@@ -147,3 +147,11 @@ def show_tune(result: "TuneResult") -> None:
         )
         console.print(f"Every plan gave the same bits. The mean gain is {layer.mean_gain:.3f}x.")
         console.print(f"Wrote {layer.path}")
+    if result.passed:
+        console.print("\nThe kernels passed their tests, so such a table admits this GPU:")
+        console.print("\n".join(f"  {name}" for name in result.passed), end="\n\n")
+    if isinstance(result.beside_stock, str):
+        console.print(f"They could not be timed beside stock, since {result.beside_stock}.")
+    elif result.beside_stock:
+        show_bench(result.beside_stock)
+        console.print("Where stock is faster at the rows that you serve, set DSV41_MOE=0.")

@@ -30,7 +30,7 @@ class DemoResult(msgspec.Struct, frozen=True, omit_defaults=True):
 def run_demo(
     engine: Engine, settings: Settings, *, trained: bool, progress: Callable[[str], None]
 ) -> DemoResult:
-    """On our kernels if there is a Hopper GPU, and otherwise on the reference backend."""
+    """On our kernels if there is a GPU for them, and otherwise on the reference backend."""
     if not enabled():
         raise Refusal(f"{SWITCH} turns the plugin off", "the plugin on, to show it", "unset it")
     gpu = has_gpu(settings)

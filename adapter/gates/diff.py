@@ -155,7 +155,7 @@ def run_diff(
     if against == "stock" and not has_gpu(settings):
         raise Refusal(
             "--against is stock, and this would run on the CPU",
-            "a Hopper GPU, since the engine has no MXFP4 kernels for a CPU",
+            "a GPU, since the engine has no MXFP4 kernels for a CPU",
             f"run it on one with {SWITCH}_BACKEND unset, or pass --against batch",
         )
     with prepared(subject, settings, progress, tokens=len(tokens) + 1, graphs=False) as serving:

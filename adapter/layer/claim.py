@@ -9,8 +9,11 @@ import torch
 from dsv41_moe.adapter.layer.obstacles import Obstacle
 from dsv41_moe.adapter.planning import Limits
 from dsv41_moe.adapter.settings import SWITCH, WAY_BACK, Settings
-from dsv41_moe.kernels.moe import Activation, Refusal, has_kernels
+from dsv41_moe.adapter.tuning.admission import is_admitted
+from dsv41_moe.adapter.tuning.tables import table_folder
+from dsv41_moe.kernels.moe import Activation, Refusal, devices
 from dsv41_moe.kernels.plans import Geometry, Precision
+from dsv41_moe.kernels.plans.gpus import SUPPORTED
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ class LayerSpec:
         return Geometry(self.experts, self.hidden, self.intermediate, self.top_k, precision)
 
     def first_precision(self, settings: Settings) -> Precision:
-        return settings.first_precision(self.trained_with_fp8)
+        return settings.first_precision(
+            self.trained_with_fp8 and not devices.lacks_fp8(self.device)
+        )
 
 
 def refusal(name: str, obstacle: Obstacle) -> Refusal:
@@ -57,20 +62,27 @@ def naming(name: str) -> Iterator[None]:
         raise refusal(name, Obstacle(error.found, error.required, error.remedy)) from None
 
 
-def device_obstacle(device: torch.device) -> Obstacle | None:
-    if has_kernels(device):
-        return None
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return Obstacle(
-        f"the device is {name}", "a Hopper GPU (compute capability 9.0)", "serve on an H100 or H200"
-    )
+def device_obstacle(device: torch.device, settings: Settings) -> Obstacle | None:
+    gpu, name = devices.gpu_of(device), devices.name_of(device)
+    if not gpu.families:
+        return Obstacle(f"the device is {name}", SUPPORTED, "serve on an H100 or H200")
+    if settings.precision == "fp8" and devices.lacks_fp8(device):
+        found = f"{SWITCH}_PRECISION is fp8, and {name} has no FP8 tensor cores"
+        return Obstacle(found, "bf16 on this GPU", f"unset {SWITCH}_PRECISION")
+    if not is_admitted(gpu):
+        return Obstacle(
+            f"these kernels have not been tested on {name}",
+            f"a table in {table_folder()} that admits this GPU",
+            "run `dsv41-moe tune MODEL` on it",
+        )
+    return None
 
 
 def _obstacles(spec: LayerSpec, settings: Settings) -> Iterator[Obstacle]:
     on_gpu = spec.device.type == "cuda"
     if spec.dtype != torch.bfloat16:
         yield Obstacle(f"activations are {spec.dtype}", "bfloat16", "pass --dtype bfloat16")
-    if settings.backend != "reference" and (obstacle := device_obstacle(spec.device)):
+    if settings.backend != "reference" and (obstacle := device_obstacle(spec.device, settings)):
         yield obstacle
     if settings.backend == "reference" and on_gpu and spec.captures_graphs:
         yield Obstacle(

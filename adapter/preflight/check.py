@@ -68,8 +68,10 @@ def _gpu(settings: Settings) -> Check:
         )
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     if not devices:
-        return Check("gpu", True, "skipped", "none is visible here; serving needs an H100 or H200")
-    for found, required, remedy in filter(None, map(device_obstacle, devices)):
+        return Check(
+            "gpu", True, "skipped", "none is visible here, so run this again where you serve"
+        )
+    for found, required, remedy in filter(None, (device_obstacle(d, settings) for d in devices)):
         return Check("gpu", False, "failed", found, required, f"{remedy}, or {WAY_BACK}")
     return Check("gpu", True, "passed", ", ".join(map(torch.cuda.get_device_name, devices)))
 

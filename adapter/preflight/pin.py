@@ -54,7 +54,7 @@ def _triton_range(newest: Pin, gpu: bool) -> str:
         return newest.triton
     if not gpu:
         raise Refusal(
-            f"Triton is {version}, and there is no Hopper GPU here to try our kernels on",
+            f"Triton is {version}, and there is no GPU here to try our kernels on",
             f"such a GPU, or a Triton within {newest.triton}",
             "run this command on an H100 or H200",
         )

@@ -3,13 +3,16 @@
 import re
 from typing import cast, get_args
 
+import msgspec
 import torch
 
 from dsv41_moe.adapter.engine import Family, LayerShape
 from dsv41_moe.adapter.settings import SWITCH, Settings
 from dsv41_moe.adapter.workload import SHAPES
 from dsv41_moe.kernels.moe import Refusal, has_kernels
+from dsv41_moe.kernels.moe.devices import narrow_precision
 from dsv41_moe.kernels.plans import GROUP, Geometry
+from dsv41_moe.kernels.plans.gpus import SUPPORTED
 
 _FAMILIES = get_args(Family)
 _SIZE = "([1-9][0-9]{0,8})"
@@ -45,9 +48,20 @@ def parse_shape(text: str) -> LayerShape:
     return shape
 
 
+def format_shape(shape: LayerShape) -> str:
+    sizes = f"{shape.experts}x{shape.hidden}x{shape.intermediate}@k{shape.top_k}"
+    return f"{shape.family}:{sizes}" + (f"/ep{shape.shares}" if shape.shares > 1 else "")
+
+
 def checkpoint_bytes(geometry: Geometry) -> int:
     weights = 3 * geometry.experts * geometry.hidden * geometry.intermediate
     return weights // 2 + weights // GROUP
+
+
+def on_this_gpu(settings: Settings) -> Settings:
+    """With the precision that a server would be left with."""
+    precision = narrow_precision(settings.precision, settings.backend, torch.device("cuda"))
+    return msgspec.structs.replace(settings, precision=precision)
 
 
 def require_gpu(settings: Settings) -> None:
@@ -58,8 +72,8 @@ def require_gpu(settings: Settings) -> None:
         )
     if not has_kernels(torch.device("cuda")):
         raise Refusal(
-            "this machine has no Hopper GPU",
-            "an H100 or H200 to time the kernels on",
+            "this machine has no GPU that the kernels run on",
+            SUPPORTED,
             "run this on one; `dsv41-moe demo` and `dsv41-moe plan` work without",
         )
 

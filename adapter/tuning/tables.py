@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 import torch
@@ -18,13 +18,23 @@ from dsv41_moe.adapter.files import cache_folder, read_json, write_json
 from dsv41_moe.adapter.notation import Override
 from dsv41_moe.adapter.tuning import shipped
 from dsv41_moe.kernels.moe import Experts, LayerKey, Refusal
-from dsv41_moe.kernels.plans import PLAN_NAMES
+from dsv41_moe.kernels.moe.devices import gpu_of
+from dsv41_moe.kernels.plans import PLAN_NAMES, Gpu
 
 logger = logging.getLogger(__name__)
 
 
+class Machine(NamedTuple):
+    """A GPU, and the code that runs on it."""
+
+    kernels: str
+    triton: str
+    capability: tuple[int, int]
+    multiprocessors: int
+
+
 class TableKey(msgspec.Struct, frozen=True):
-    """All that a race's result depends on. A GPU goes by what it is, and not by its name."""
+    """All that a race's result depends on."""
 
     kernels: str
     triton: str
@@ -33,17 +43,26 @@ class TableKey(msgspec.Struct, frozen=True):
     layer: LayerKey
     routed_experts: int
 
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.kernels, self.triton, self.capability, self.multiprocessors)
 
-class TunedTable(msgspec.Struct, frozen=True):
+
+class TunedTable(msgspec.Struct, frozen=True, omit_defaults=True):
     format: Literal[1]
     key: TableKey
     plans: list[Override]
+    passed: tuple[str, ...] = ()
+    """The kernels' tests, if they were run. They admit the GPU."""
+
+
+def machine(gpu: Gpu) -> Machine:
+    return Machine(kernels_fingerprint(), triton_version(), *gpu)
 
 
 def table_key(experts: Experts, expert_map: torch.Tensor | None, routed_experts: int) -> TableKey:
-    gpu, layer = torch.cuda.get_device_properties(experts.device), experts.layer.key(expert_map)
-    identity = (gpu.major, gpu.minor), gpu.multi_processor_count
-    return TableKey(kernels_fingerprint(), triton_version(), *identity, layer, routed_experts)
+    layer = experts.layer.key(expert_map)
+    return TableKey(*machine(gpu_of(experts.device)), layer, routed_experts)
 
 
 def table_folder() -> Path:
@@ -55,13 +74,17 @@ def table_path(key: TableKey) -> Path:
     return table_folder() / f"{name}.json"
 
 
+def read_table(path: Path) -> TunedTable:
+    return read_json(path, TunedTable, "a tuned table", "delete it")
+
+
 def stored_table(key: TableKey) -> list[Override]:
     """Empty if there is none. A damaged table counts as none, since a plan changes only speed."""
     path = table_path(key)
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises in a folder that is not ours)
         return []
     try:
-        table = read_json(path, TunedTable, "a tuned table", "delete it")
+        table = read_table(path)
     except Refusal as refusal:
         problem = refusal.found
     else:

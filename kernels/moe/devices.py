@@ -32,6 +32,10 @@ def has_kernels(device: torch.device) -> bool:
     return bool(gpu_of(device).families)
 
 
+def lacks_fp8(device: torch.device) -> bool:
+    return has_kernels(device) and "fp8" not in gpu_of(device).precisions
+
+
 def choose_backend(asked: Backend | Literal["auto"], device: torch.device) -> Backend:
     if asked not in (known := ("auto", *get_args(Backend))):
         raise Refusal(f"the backend is {asked!r}", f"one of {', '.join(known)}", "choose one")
@@ -48,10 +52,10 @@ def choose_backend(asked: Backend | Literal["auto"], device: torch.device) -> Ba
 
 
 def narrow_precision(
-    asked: Precision | Literal["auto"], backend: Backend, device: torch.device
+    asked: Precision | Literal["auto"], backend: Backend | Literal["auto"], device: torch.device
 ) -> Precision | Literal["auto"]:
     """What is left to choose from, once the device has had its say."""
-    if backend == "reference" or "fp8" in gpu_of(device).precisions:
+    if backend == "reference" or not lacks_fp8(device):
         return asked
     if asked == "fp8":
         raise Refusal(

@@ -50,6 +50,8 @@ def _resources(kernel):
         "spilled": sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", sass))),
         "registers": int(re.search(r"REG:(\d+)", sass)[1]),
         "shared": kernel.metadata.shared,
+        "mma": set(re.findall(r"mma\.sync\S*\.f32\.(\w+)\.\w+\.f32", kernel.asm["ptx"])),
+        "dependent": kernel.metadata.launch_pdl,
         "serialised": sass.count("gsb0, 0x0") >= sass.count("GMMA") > 0,
         "wgmma": set(re.findall(r"wgmma\.mma_async\S*\.f32\.(\w+)", kernel.asm["ptx"])),
     }
@@ -76,14 +78,14 @@ def _start(architecture=90):
     return compiled
 
 
-def compile_all(geometry, bias):
+def compile_all(geometry, bias, names=PLANS):
     """Warm a layer. The resources of each kernel that calls then launch, and any compiled late."""
     compiled, layer, workspace, kernels = _start(), _layer(geometry, bias), Workspace("cpu"), {}
-    _warm(layer, workspace, [*PLANS.values()])
+    _warm(layer, workspace, plans := [PLANS[name] for name in names])
     compiled.clear()
     x, ids, weights = oracle.inputs(ROWS + 1, geometry.hidden, 64, geometry.top_k)
     buffers, counters = workspace.reserve(geometry, ROWS), torch.zeros(2, dtype=torch.int64)
-    for plan, id_dtype, dtype in product([*PLANS.values()], checks.INDICES, checks.FLOATS):
+    for plan, id_dtype, dtype in product(plans, checks.INDICES, checks.FLOATS):
         batch = Batch(x, ids.to(id_dtype), weights.to(dtype), None, x, workspace.fault, counters)
         for rows in (1, 2, 5, 8, 16, 17, 43, 64, 97, 256, ROWS):
             for each in launch.steps(layer, buffers, plan, rows):
@@ -91,6 +93,20 @@ def compile_all(geometry, bias):
                 if dtype == torch.float32:  # the weights that engines send
                     kernels[kernel.hash] = kernel
     return [_resources(kernel) for kernel in kernels.values()], compiled
+
+
+def compile_mma(architecture, layers):
+    """For each precision and plan, each launch's resources, and the shared bytes planned for it."""
+    _start(architecture)
+    found = []
+    for precision, name in layers:
+        geometry, workspace = Geometry(70, 1024, 512, 6, precision), Workspace("cpu")
+        layer = replace(_layer(geometry, True, oracle.KIMI), family="mma")
+        batch = next(warmup.trials(layer, [PLANS[name]], 1, None, workspace.fault)).batch
+        for each in launch.steps(layer, workspace.reserve(geometry, 1), PLANS[name], ROWS):
+            planned = dict(each.arguments[-1]) if each.kernel is gemm.grouped_gemm else {}
+            found.append(_resources(each.compile(batch)) | {"planned": planned})
+    return found
 
 
 def second_layers(geometry):

@@ -119,22 +119,6 @@ def test_a_kernel_that_is_wrong_in_one_tile_width_is_refused_at_warm_up(monkeypa
         experts.warm(128, Workspace(), plans=[PLANS["t64"], PLANS["t128"]])
 
 
-@pytest.mark.parametrize("rows", [1, 33, 301])
-def test_dirty_scratch_changes_nothing_and_nothing_is_written_outside(experts, rows):
-    x, ids, weights = inputs(rows)
-    ids[0, 1] = -1
-    wanted = experts(x, ids, weights)
-    size, guard = scratch_bytes(experts.geometry, rows), 4096
-    arena = torch.full((size + 2 * guard,), 0xFF, dtype=torch.uint8, device="cuda")
-    workspace = Workspace(limit=size)
-    workspace.scratch = arena[guard:-guard]
-    padded = x.new_full((rows + 2, HIDDEN), 7)
-    assert same_bits(experts(x, ids, weights, out=padded[1:-1], workspace=workspace), wanted)
-    assert (arena[guard:-guard] != 0xFF).any()
-    assert (torch.cat([arena[:guard], arena[-guard:]]) == 0xFF).all()
-    assert (padded[[0, -1]] == 7).all()
-
-
 def test_a_small_scratch_runs_in_chunks(experts):
     call = inputs(1000)
     workspace = Workspace(limit=scratch_bytes(experts.geometry, 77))

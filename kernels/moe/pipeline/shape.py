@@ -69,6 +69,8 @@ class Shape:
     """Steps that shared memory holds."""
     jobs: int
     """Jobs that shared memory holds the notes of."""
+    shared_bytes: int
+    """At most, of a program, with what the driver takes."""
     registers: int
     """Of a consumer's thread."""
     operand_registers: int
@@ -96,13 +98,14 @@ def _registers(tiling: Tiling, tokens: int, bits: int, *, wgmma: bool) -> tuple[
     return min((even * warpgroups - loader) // tiling.consumers // 8 * 8, wanted), loader
 
 
-def describe(layer: PackedLayer, gpu: Gpu, tiling: Tiling, tokens: int, *, gated: bool) -> Shape:
+def describe(layer: PackedLayer, gpu: Gpu, tiling: Tiling, most: int, *, gated: bool) -> Shape:
+    """For tiles of at `most` this many tokens."""
     geometry, wgmma = layer.geometry, layer.family == "hopper"
     widths = geometry.hidden, geometry.intermediate
     inputs, outputs = widths if gated else reversed(widths)
     bits = 8 if geometry.precision == "fp8" else 16
-    registers, loader = _registers(tiling, tokens, bits, wgmma=wgmma)
-    sort, narrowest, tokens = tokens > 1, min(tile_widths(tokens)), max(tile_widths(tokens))
+    registers, loader = _registers(tiling, most, bits, wgmma=wgmma)
+    sort, narrowest, tokens = most > 1, min(tile_widths(most)), max(tile_widths(most))
     quantizes = bits == 8 and not sort
     all_panels = when_activated(geometry) if gated else ceil_div(outputs, PANEL)
     panels, steps = tiling.consumers * tiling.share, ceil_div(inputs, tiling.depth)
@@ -112,8 +115,10 @@ def describe(layer: PackedLayer, gpu: Gpu, tiling: Tiling, tokens: int, *, gated
     notes = _JOBS * (5 * panels * PANEL + 8 * tokens)
     results = tiling.consumers * tokens * (PANEL if gated else 2 * PANEL)
     row = 2 * steps * tiling.depth if quantizes else 0
-    room = (SHARED_KIB[gpu.capability] << 10) // tiling.resident
-    room -= _SHARED_BYTES_SPARE + notes + results + row
+    shared, fixed = SHARED_KIB[gpu.capability] << 10, _SHARED_BYTES_SPARE + notes + results + row
+    if 2 * stage + fixed > shared and tiling.depth > 2 * GROUP:
+        return describe(layer, gpu, tiling._replace(depth=tiling.depth // 2), most, gated=gated)
+    room = shared // tiling.resident - fixed
     stages = max(2, min(room // stage, tiling.stages))  # at worst, fewer programs are resident
     if stages >= steps and tokens >= 32:
         stages -= stages % steps
@@ -147,6 +152,7 @@ def describe(layer: PackedLayer, gpu: Gpu, tiling: Tiling, tokens: int, *, gated
         piece=tiling.piece,
         stages=stages,
         jobs=_JOBS,
+        shared_bytes=stages * stage + fixed,
         registers=registers,
         operand_registers=registers - _BOOKKEEPING_REGISTERS,
         loader_registers=loader,

@@ -42,7 +42,7 @@ def test_a_refusal_is_a_message_and_status_1(arguments, variables, found):
 
 def test_the_benchmark_never_times_the_reference_backend():
     with mock.patch("torch.cuda.is_available", return_value=False):
-        assert "this machine has no Hopper GPU" in run_json("bench")["error"]
+        assert "this machine has no GPU that" in run_json("bench")["error"]
 
 
 @pytest.mark.parametrize(

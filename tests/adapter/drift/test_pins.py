@@ -146,7 +146,8 @@ def test_the_list_of_plugins(plugins, allowed):
 def test_the_kernels_compile_on_each_other_triton_that_is_pinned(version):
     assert all(pin.allows_triton(version) for pin in built_in_pins(VLLM))
     code = "from tests.kernels.offline import *; from dsv41_moe.kernels.plans import Geometry; "
-    code += "kernels, late = compile_all(Geometry(12, 320, 288, 3, 'fp8'), True); "
+    code += "kernels, late = compile_all(Geometry(12, 320, 288, 3, 'fp8'), True, ['t1a', 't16']); "
+    code += "kernels += compile_mma(80, [('bf16', 't8a')]); "
     code += "print(triton.__version__, len(kernels) > 14, late)"
     environment = os.environ | {"PYTHONPATH": str(sources.set_apart("triton", version))}
     output = subprocess.check_output(

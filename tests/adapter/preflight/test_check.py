@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from dsv41_moe.kernels.moe import devices
 from tests.adapter.cli.command import failures, run, run_json
 
 
@@ -31,11 +32,15 @@ def test_a_missing_engine_fails():
     [([], "skipped"), ([(9, 0), (9, 0)], "passed"), ([(9, 0), (8, 0)], "failed")],
 )
 def test_no_gpu_is_needed_and_a_wrong_one_fails(capabilities, status):
-    with mock.patch.multiple(
-        "torch.cuda",
-        device_count=lambda: len(capabilities),
-        is_available=lambda: True,
-        get_device_name=str,
-        get_device_capability=lambda device: capabilities[device.index],
+    gpus = [mock.Mock(major=a, minor=b, multi_processor_count=132) for a, b in capabilities]
+    with (
+        mock.patch.multiple(
+            "torch.cuda",
+            device_count=lambda: len(capabilities),
+            is_available=lambda: True,
+            get_device_name=str,
+            get_device_properties=lambda device: gpus[device.index],
+        ),
+        mock.patch.object(devices, "gpu_of", devices.gpu_of.__wrapped__),
     ):
         assert statuses()["gpu"] == status

@@ -1,11 +1,11 @@
 """`dsv41-moe tune` on the reference backend, with made-up times, and who picks its tables up."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
@@ -13,16 +13,16 @@ import pytest
 import torch
 
 from dsv41_moe.adapter import workload
+from dsv41_moe.adapter.bench import exam, tune
 from dsv41_moe.adapter.engine import Rank
 from dsv41_moe.adapter.layer import Layer, Runtime
 from dsv41_moe.adapter.planning import Limits
-from dsv41_moe.adapter.preflight import tune
 from dsv41_moe.adapter.process import run_apart
 from dsv41_moe.adapter.settings import Settings, read_settings
 from dsv41_moe.adapter.tuning import shipped, tables, timing
 from dsv41_moe.adapter.tuning.shapes import parse_shape
-from dsv41_moe.kernels.moe import Experts
-from dsv41_moe.kernels.plans import PLAN_NAMES, Geometry, choose_plan
+from dsv41_moe.kernels.moe import Experts, Refusal, devices
+from dsv41_moe.kernels.plans import PLAN_NAMES, Geometry, Gpu, choose_plan
 from tests.adapter import configs
 from tests.adapter.bench.on_a_cpu import as_if_on_a_gpu
 from tests.adapter.cli.command import run, run_json
@@ -31,7 +31,7 @@ from tests.adapter.layer.test_life import SPEC
 SHAPE, GEOMETRY = "8x64x32@k2", Geometry(8, 64, 32, 2, "fp8")
 FAST = PLAN_NAMES[-1]
 """The widest plan is in every heat, and is the built-in choice in none of these."""
-H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132)
+H100, A100, SPARK = Gpu((9, 0), 132), Gpu((8, 0), 108), Gpu((12, 1), 48)
 SERVED = (
     "8x64x32@k2",
     "8x64x32@k3/ep4",
@@ -47,14 +47,26 @@ def _times(arms, _):
     return dict.fromkeys(arms, 100.0) | {FAST: 99.5 if rows < 4 else 50.0}
 
 
+def _run_on_a_cpu(run_tune, layers, job):
+    return run_tune(layers, job._replace(device="cpu"))
+
+
+@contextmanager
+def a_cpu_as(gpu):
+    devices.gpu_of.cache_clear()
+    with mock.patch.object(devices, "_NO_GPU", gpu), mock.patch("torch.cuda.is_available", bool):
+        yield
+    devices.gpu_of.cache_clear()
+
+
 @pytest.fixture
 def on_a_cpu(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(shipped, "FOLDER", tmp_path / "shipped")
     monkeypatch.setattr(timing, "microseconds", _times)
-    monkeypatch.setattr(tune, "run_tune", partial(tune.run_tune, device="cpu"))
+    monkeypatch.setattr(tune, "run_tune", partial(_run_on_a_cpu, tune.run_tune))
     monkeypatch.setattr(workload, "make_calls", lambda *a, make=workload.make_calls: make(*a)[:2])
-    with as_if_on_a_gpu(), mock.patch("torch.cuda.get_device_properties", return_value=H100):
+    with as_if_on_a_gpu(), a_cpu_as(H100):
         yield
 
 
@@ -138,6 +150,101 @@ def test_a_shipped_table_with_a_plan_that_has_gone_is_ignored(caplog):
     assert "unknown plan gone" in caplog.text
 
 
+@pytest.fixture
+def short_exam(on_a_cpu, monkeypatch):
+    """Less its graphs, and with no engine to time."""
+
+    def no_engine(*_):
+        raise Refusal("vLLM is not installed", "", "")
+
+    monkeypatch.setattr(exam, "SHAPE", parse_shape("gpt-oss:4x256x128@k2"))
+    monkeypatch.setattr(exam, "ROWS", (1, 30))
+    monkeypatch.delitem(exam.TESTS, "a graph's replays give the same bits")
+    monkeypatch.setattr(tune, "run_bench", no_engine)
+
+
+def claimed(**settings):
+    return Layer(replace(SPEC, trained_with_fp8=True), Runtime(Settings(**settings)))
+
+
+@pytest.mark.usefixtures("short_exam")
+@pytest.mark.parametrize(("gpu", "precisions"), [(A100, ["bf16"]), (SPARK, ["fp8", "bf16"])])
+def test_a_gpu_that_we_have_not_run_on_is_refused_until_tune_admits_it(gpu, precisions):
+    with a_cpu_as(gpu):
+        with pytest.raises(Refusal, match="Remedy: run `dsv41-moe tune MODEL` on it"):
+            claimed()
+        result = run_json("tune", f"--shape={SHAPE}", "--max-tokens=1")
+        assert [name.split(":")[0] for name in result["passed"]] == [
+            precision for precision in precisions for _ in range(len(exam.TESTS) + 1)
+        ]
+        assert result["beside_stock"] == "vLLM is not installed"
+        assert result["layers"][0]["key"]["layer"]["geometry"]["precision"] == precisions[0]
+        assert claimed().spec.first_precision(Settings()) == precisions[0]
+        upgraded = mock.patch.object(tables, "triton_version", return_value="9.9")
+        with upgraded, pytest.raises(Refusal, match="have not been tested on"):
+            claimed()
+    with a_cpu_as(gpu._replace(multiprocessors=1)), pytest.raises(Refusal, match="not been tested"):
+        claimed()
+
+
+@pytest.mark.usefixtures("short_exam")
+def test_a_table_from_a_race_alone_admits_nothing(tmp_path):
+    with a_cpu_as(SPARK):
+        (layer,) = tuned(f"--shape={SHAPE}")
+        Path(layer.path).unlink()
+        tables.tuned_table(layer.key, lambda: layer.plans)
+        (tables.table_folder() / "damaged.json").write_text("{")
+        assert tables.stored_table(layer.key) == layer.plans
+        with pytest.raises(Refusal, match="have not been tested on"):
+            claimed()
+
+
+def _scaled(output, **_):
+    output *= 1.2
+
+
+def _wrong_in_one_plan(output, plan=None, **_):
+    output[0, 0] += plan is not None and plan.name == "t32"
+
+
+def _poisoned(output, **_):
+    output += output.sum(0) * 0
+
+
+def _past_its_scratch(output, workspace=None, **_):
+    if workspace:
+        workspace.scratch._base[-1] = 0
+
+
+@pytest.mark.usefixtures("short_exam")
+@pytest.mark.parametrize(
+    ("spoil", "test"),
+    [*zip((_scaled, _wrong_in_one_plan, _poisoned, _past_its_scratch), exam.TESTS, strict=False)],
+)
+def test_kernels_that_fail_a_test_admit_nothing(spoil, test, tmp_path):
+    def faulty(*args, stock=Experts.__call__, **options):
+        spoil(output := stock(*args, **options), **options)
+        return output
+
+    with a_cpu_as(A100), mock.patch.object(Experts, "__call__", faulty):
+        assert f"in bf16: {test}." in run_json("tune", f"--shape={SHAPE}")["error"]
+    assert not list(tmp_path.rglob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "settings", "found"),
+    [(A100, {"precision": "fp8"}, "has no FP8 tensor cores"), (Gpu((7, 5), 40), {}, "device is")],
+)
+def test_what_no_table_can_admit_is_refused(gpu, settings, found):
+    with a_cpu_as(gpu), pytest.raises(Refusal, match=found):
+        claimed(**settings)
+
+
+@pytest.mark.gpu
+def test_the_kernels_pass_their_own_exam(precision):
+    assert len([*exam.sit_exam(precision, Settings(), "cuda")]) == len(exam.TESTS) + 1
+
+
 @pytest.mark.parametrize("path", sorted(shipped.FOLDER.glob("*.json")), ids=lambda path: path.stem)
 def test_each_shipped_table_names_todays_plans_and_has_its_own_name(path):
     match, _ = shipped.read(path)
@@ -163,7 +270,7 @@ def test_tables_have_the_keys_that_an_engines_layers_look_for(engine):
     served = run_apart(engine.environment(gpu=False) | {"DSV41_MOE": "0"}, _served, engine)
     entrants = tune.entrants(None, SERVED, None, Settings())
     for entrant, (key, routed_experts, error) in zip(entrants, served, strict=True):
-        experts, expert_map = tune.seeded_layer(entrant, "cpu")
+        experts, expert_map = tune.seeded_layer(entrant, Settings(), "cpu")
         assert (experts.layer.key(expert_map), entrant.routed_experts) == (key, routed_experts)
         assert entrant.layer == msgspec.convert(key, shipped.Layer, from_attributes=True)
         assert error < 0.06

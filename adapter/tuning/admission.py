@@ -1,0 +1,25 @@
+"""Whether a server may run on a GPU. One that the project has not run on must pass `tune`."""
+
+from contextlib import suppress
+
+from dsv41_moe.adapter.tuning import tables
+from dsv41_moe.kernels.plans import Gpu
+from dsv41_moe.kernels.plans.gpus import HOPPER
+from dsv41_moe.kernels.refusal import Refusal
+
+
+def is_proven(gpu: Gpu) -> bool:
+    return gpu.capability == HOPPER
+
+
+def is_admitted(gpu: Gpu) -> bool:
+    """Any layer's table will do, if these very kernels passed the exam on such a GPU."""
+    if is_proven(gpu):
+        return True
+    wanted = tables.machine(gpu)
+    for path in tables.table_folder().glob("*.json"):
+        with suppress(Refusal):
+            table = tables.read_table(path)
+            if table.passed and table.key.machine == wanted:
+                return True
+    return False
