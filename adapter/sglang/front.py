@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from sglang.srt.managers.io_struct import AbortReq
 from sglang.srt.managers.tokenizer_manager import ServerStatus, print_exception_wrapper
+from sglang.srt.runtime_context import get_observability
 
 from dsv41_moe.adapter.drift.inspection import PLUGIN_NAME, Inspection
 from dsv41_moe.adapter.drift.patch import Function, Hooks
@@ -45,7 +46,10 @@ def _fail_requests(manager: Any, fault: Fault) -> None:
 
 
 async def _watch(manager: Any, board: Board) -> None:
-    """Requests that come later wait on schedulers that stand still, and fail in their turn."""
+    """Requests that come later wait on schedulers that stand still, and fail in their turn.
+
+    If it raises, SGLang ends the server: nothing else tells it of a Ray actor's end.
+    """
     status = None
     async for fault in board.watch():
         if fault:
@@ -83,6 +87,11 @@ class Front:
                 logger.error("%s", refusal)
                 asyncio.get_running_loop().call_soon(_exit)
                 raise
+            board.follow()
+            if get_observability().enable_metrics:
+                from dsv41_moe.adapter.status.metrics import mirror  # once SGLang has set its mode
+
+                mirror(board)  # for the schedulers of other hosts, and for Ray's
             if board:
                 watch = print_exception_wrapper(partial(_watch, manager, board))
                 manager.asyncio_tasks.add(asyncio.create_task(watch))

@@ -12,6 +12,7 @@ RUNNER = f"{_EXECUTOR}.model_runner"
 SCHEDULER = "sglang.srt.managers.scheduler"
 STREAMER = "sglang.srt.managers.scheduler_components.output_streamer"
 TOKENIZER = "sglang.srt.managers.tokenizer_manager"
+ACTORS = "sglang.srt.ray.scheduler_actor"
 
 _SYMBOLS = {
     # The layer, its loader and the order of its shards
@@ -88,6 +89,11 @@ _SYMBOLS = {
     ),
     "sglang.srt.managers.tokenizer_control_mixin": ("TokenizerControlMixin.get_internal_state",),
     "sglang.srt.entrypoints.http_server": ("health_generate",),
+    # Pipeline stages, the ranks that send tokens, and the schedulers that Ray starts
+    "sglang.srt.managers.scheduler_pp_mixin": ("SchedulerPPMixin.event_loop_pp",),
+    "sglang.srt.managers.scheduler_components.ipc_channels": ("SchedulerIpcChannels.create",),
+    ACTORS: ("SchedulerActor",),
+    "sglang.srt.ray.engine": ("_create_scheduler_actor",),
 }
 
 SGLANG = Target(
@@ -99,6 +105,7 @@ SGLANG = Target(
     {
         "dsv41_moe.adapter.sglang.steps:hooks": (SCHEDULER, STREAMER),
         "dsv41_moe.adapter.sglang.front:hooks": (TOKENIZER,),
+        "dsv41_moe.adapter.sglang.actors:hooks": (ACTORS,),
     },
     empty_list_allows_all=True,
 )

@@ -2,17 +2,20 @@
 
 import asyncio
 import time
+import weakref
 from collections.abc import AsyncIterator, Sequence
 from logging import Logger
 from typing import NamedTuple
 
 from dsv41_moe.adapter.settings import WAY_BACK
-from dsv41_moe.adapter.status.ledger import LINGER_SECONDS, Ledger
+from dsv41_moe.adapter.status.far import POLL_SECONDS, UNREADABLE, Far
+from dsv41_moe.adapter.status.ledger import LINGER_SECONDS, Address, Ledger, counters_at
 from dsv41_moe.adapter.status.report import RankReport
 from dsv41_moe.kernels.faults import MEANINGS, tag_and_code
 from dsv41_moe.kernels.refusal import Refusal
 
-_POLL_SECONDS = 0.05
+GRACE_SECONDS = 10.0
+"""How long past the linger a front end waits for the engine to stop by itself."""
 
 
 class Fault(NamedTuple):
@@ -21,37 +24,64 @@ class Fault(NamedTuple):
     code: int
 
     def refusal(self) -> Refusal:
-        meaning = MEANINGS.get(self.code, "an unknown code")
+        if self.code == UNREADABLE:
+            what = ": its host does not answer, so its fault word cannot be read"
+        else:
+            what = f" in layer {self.layer}: {MEANINGS.get(self.code, 'an unknown code')}"
         return Refusal(
-            f"fault {self.code} on rank {self.rank} in layer {self.layer}: {meaning}",
+            f"fault {self.code} on rank {self.rank}{what}",
             "a step that the kernels could compute, before any of its tokens are sent",
             "restart the server, which serves nothing more and is about to exit",
         )
 
 
-def _open(report: RankReport) -> Ledger | None:
-    try:
-        return Ledger.open(report.ledger) if report.ledger else None
-    except OSError as error:
-        raise Refusal(
-            f"the fault word of rank {report.rank} is out of this process's reach: {error}",
-            "all of a server's processes on one host, under one user and in one PID namespace",
-            f"start them in one container, or {WAY_BACK}",
-        ) from None
-
-
 class Board:
-    """It is true if any rank has a layer of ours."""
+    """It is true if any rank has a layer of ours. Of another host's ledger it has a copy."""
 
     def __init__(self, reports: Sequence[RankReport] = ()) -> None:
+        self._far = Far()
         self.reports = {report.rank: report for report in reports}
-        self.ledgers = {report.rank: ledger for report in reports if (ledger := _open(report))}
+        self.ledgers = {
+            rank: self._open(report, report.ledger)
+            for rank, report in self.reports.items()
+            if report.ledger
+        }
 
     def __bool__(self) -> bool:
         return bool(self.ledgers)
 
+    def _open(self, report: RankReport, address: Address) -> Ledger:
+        try:
+            return Ledger.open(address)
+        except OSError as error:
+            if report.relay:
+                words = max(counters_at(layer.tag).stop for layer in report.converted())
+                return self._far.copy(report.relay, address.name, words)
+            raise Refusal(
+                f"the fault word of rank {report.rank} is out of this process's reach: {error}",
+                "the processes of one host under one user and in one PID namespace",
+                f"start them in one container, or {WAY_BACK}",
+            ) from None
+
+    @property
+    def spans_hosts(self) -> bool:
+        return bool(self._far)
+
+    def ask(self) -> None:
+        """Wait for other hosts' fault words, as they are now."""
+        self._far.ask()
+
+    def follow(self) -> None:
+        """For a process that must not wait: its copies then trail their ledgers by a moment."""
+        if self._far:
+            self._far.follow()
+            weakref.finalize(self, self._far.stop)
+
     def fault(self) -> Fault | None:
-        """It covers each step whose tokens have reached the host: those waited for every rank."""
+        """It covers each step whose tokens have reached the host: those waited for every rank.
+
+        Of other hosts' ranks, it covers those whose tokens were here before the last `ask`.
+        """
         for rank, ledger in self.ledgers.items():
             if word := ledger.fault():
                 tag, code = tag_and_code(word)
@@ -63,17 +93,26 @@ class Board:
         if fault := self.fault():
             raise fault.refusal()
 
+    def _lingered(self, fault: Fault, since: float) -> bool:
+        return time.monotonic() - since >= self.ledgers[fault.rank].words[LINGER_SECONDS]
+
     def hold(self, logger: Logger) -> None:
         """After a fault, stand still while the front end fails the requests, and then raise."""
         if not (fault := self.fault()):
             return
         logger.error("%s", fault.refusal())
-        words, began = self.ledgers[fault.rank].words, time.monotonic()
-        while self.fault() and time.monotonic() - began < words[LINGER_SECONDS]:
-            time.sleep(_POLL_SECONDS)
+        began = time.monotonic()
+        while self.fault() and not self._lingered(fault, began):
+            time.sleep(POLL_SECONDS)
         self.check()
 
     async def watch(self) -> AsyncIterator[Fault | None]:
+        """It raises once the engine should have stopped, which may be waiting in a collective."""
+        sound = time.monotonic()
         while True:
-            yield self.fault()
-            await asyncio.sleep(_POLL_SECONDS)
+            yield (fault := self.fault())
+            if not fault:
+                sound = time.monotonic()
+            elif self._lingered(fault, sound + GRACE_SECONDS):
+                raise fault.refusal()
+            await asyncio.sleep(POLL_SECONDS)

@@ -6,6 +6,8 @@ The memory has no name in any file system, so it ends with the last process that
 import ctypes
 import mmap
 import os
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -27,6 +29,16 @@ class Address(msgspec.Struct, frozen=True):
     process: int
     descriptor: int
     name: str
+
+
+def this_host() -> str:
+    """The same in processes that can map one another's ledgers. A container is a host."""
+    parts = [socket.gethostname(), str(os.geteuid())]
+    with suppress(OSError):
+        parts.append(str(Path("/proc/self/ns/pid").readlink()))
+    with suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text().strip())
+    return " ".join(parts)
 
 
 def counters_at(tag: int) -> slice:

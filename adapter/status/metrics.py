@@ -1,17 +1,22 @@
 """The ledgers as Prometheus series. Reading them asks nothing of a device or of an engine."""
 
+import os
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from prometheus_client import Counter, Gauge, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from dsv41_moe.adapter.status.board import Board
+from dsv41_moe.adapter.status.far import UNREADABLE
+from dsv41_moe.adapter.status.report import RankReport
 from dsv41_moe.kernels.faults import tag_and_code
 
 MIRROR_SECONDS = 0.5
+FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 
 
 class Series(NamedTuple):
@@ -40,8 +45,9 @@ FAULT = Series("dsv41_moe_fault", "The code of the fault that a layer met, or 0.
 SERIES = (CONVERTED, DECLINED, CALLS, ROWS, FAULT)
 
 
-def _samples(board: Board) -> Iterator[tuple[Series, tuple[str, ...], int]]:
-    for rank, report in board.reports.items():
+def _samples(board: Board, ranks: Iterable[int]) -> Iterator[tuple[Series, tuple[str, ...], int]]:
+    for rank in ranks:
+        report = board.reports[rank]
         for name, reason in report.declined():
             yield DECLINED, (str(rank), name, reason), 1
         for layer in report.converted():
@@ -51,7 +57,7 @@ def _samples(board: Board) -> Iterator[tuple[Series, tuple[str, ...], int]]:
             yield CONVERTED, (*labels, layer.precision, layer.backend), 1
             yield CALLS, labels, calls
             yield ROWS, labels, rows
-            yield FAULT, labels, code if tag == layer.tag else 0
+            yield FAULT, labels, code if tag == layer.tag or code == UNREADABLE else 0
 
 
 class Collector:
@@ -67,13 +73,30 @@ class Collector:
             )
             for each in SERIES
         }
-        for series, labels, value in _samples(self.board):
+        for series, labels, value in _samples(self.board, self.board.reports):
             families[series].add_metric(labels, value)
         return [family for family in families.values() if family.samples]
 
 
+def _claim(folder: str, report: RankReport) -> bool:
+    """Prometheus would add up the counters of two processes. With no ledger, a rank has none."""
+    try:
+        if report.ledger:
+            Path(folder, report.ledger.name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
 def mirror(board: Board) -> None:
-    """Keep ordinary metrics up with a board: Prometheus's multiprocess mode shows no others."""
+    """Keep ordinary metrics up with a board: Prometheus's multiprocess mode shows no others.
+
+    It leaves out the ranks that another process already mirrors into the same folder.
+    """
+    folder = os.environ.get(FOLDER_VARIABLE)
+    ranks = [rank for rank, report in board.reports.items() if folder and _claim(folder, report)]
+    if not ranks:
+        return
     counters = {each: Counter(*each, registry=None) for each in SERIES if each.counts}
     gauges = {
         each: Gauge(*each, registry=None, multiprocess_mode="max")
@@ -84,7 +107,7 @@ def mirror(board: Board) -> None:
 
     def follow() -> None:
         while True:
-            for series, labels, value in _samples(board):
+            for series, labels, value in _samples(board, ranks):
                 if value == (before := shown.get((series, labels))):
                     continue
                 if series.counts:

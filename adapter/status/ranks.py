@@ -4,6 +4,7 @@ They go through torch's key-value store. A collective would hang on a rank that 
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +12,8 @@ import msgspec
 from torch import distributed
 
 from dsv41_moe.adapter.settings import SWITCH
-from dsv41_moe.adapter.status.report import RankReport
+from dsv41_moe.adapter.status import ledger, relay
+from dsv41_moe.adapter.status.report import RankReport, Relay
 from dsv41_moe.kernels.refusal import Refusal
 
 PATIENCE = timedelta(minutes=10)
@@ -71,22 +73,57 @@ def meet(ranks: Sequence[int], identity: Identity) -> None:
 
 def publish(report: RankReport) -> None:
     if distributed.is_initialized():
-        _store().set(f"report/{report.rank}", msgspec.json.encode(report))
+        here = msgspec.structs.replace(report, host=ledger.this_host())
+        _store().set(f"report/{report.rank}", msgspec.json.encode(here))
 
 
-def gather() -> list[RankReport]:
-    """Once the models have loaded, every rank's report, or a refusal if some lack our layers."""
+def gather(*, wait: bool = False) -> list[RankReport]:
+    """Once the models have loaded, every rank's report, or a refusal if some lack our layers.
+
+    `wait` is for ranks that may still be loading.
+    """
     if not distributed.is_initialized():
         return []
-    store, reports, silent = _store(), [], []
-    for rank in range(distributed.get_world_size()):
-        if store.check([key := f"report/{rank}"]):
-            reports.append(msgspec.json.decode(store.get(key), type=RankReport))
-        else:
-            silent.append(rank)
-    if silent and any(report.ledger for report in reports):
+    store = _store()
+    keys = [f"report/{rank}" for rank in range(distributed.get_world_size())]
+    silent = [rank for rank, key in enumerate(keys) if not store.check([key])]
+    published = (store.get(key) for rank, key in enumerate(keys) if rank not in silent)
+    reports = [msgspec.json.decode(each, type=RankReport) for each in published]
+    if not silent or not any(report.ledger for report in reports):
+        return reports
+    if not wait:
         raise absent(f"rank {silent[0]}")
-    return reports
+    with suppress(RuntimeError):
+        store.wait(keys, PATIENCE)
+    return gather()
+
+
+def with_relays(reports: Sequence[RankReport], *, read_elsewhere: bool = False) -> list[RankReport]:
+    """If the server spans hosts, each host's first rank starts a relay, which its reports name.
+
+    Every rank must call this. `read_elsewhere` is for a reader that may be on a host with no rank.
+    """
+    hosts = {report.host for report in reports}
+    store = _tcp_store() if len(hosts) > 1 or (hosts and read_elsewhere) else None
+    if store is None:
+        return list(reports)
+    relays: dict[int, Relay] = {}
+    for host in hosts:
+        near = {each.rank: each.ledger for each in reports if each.ledger and each.host == host}
+        if near:
+            first = min(near)
+            relays |= dict.fromkeys(near, Relay(store.host, store.port, near[first].name))
+            if first == own_rank():
+                relay.start(relays[first], tuple(near.values()))
+    return [msgspec.structs.replace(each, relay=relays.get(each.rank)) for each in reports]
+
+
+def _tcp_store() -> Any:
+    """None if the ranks met through a file, as they do only on one host."""
+    store = _store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store if hasattr(store, "port") else None
 
 
 def require_one_server(reports: Sequence[RankReport], who: str, identity: Identity) -> None:

@@ -81,6 +81,14 @@ class ModelReport(msgspec.Struct, frozen=True):
             logger.warning("dsv41-moe: %s", warning)
 
 
+class Relay(msgspec.Struct, frozen=True):
+    """Where to ask for a host's ledgers: torch's key-value store, and a queue in it."""
+
+    host: str
+    port: int
+    name: str
+
+
 class RankReport(msgspec.Struct, frozen=True):
     rank: int
     identity: dict[str, str]
@@ -88,6 +96,10 @@ class RankReport(msgspec.Struct, frozen=True):
     """The target, and then its drafts."""
     ledger: Address | None
     """None if no layer is ours."""
+    host: str = ""
+    """Where it was published."""
+    relay: Relay | None = None
+    """Only in a server that spans hosts."""
 
     def _prefixed(self) -> Iterator[tuple[str, ModelReport]]:
         """A draft's layers can have the names of its target's."""

@@ -15,8 +15,9 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.patch import Function, Hooks
 from dsv41_moe.adapter.status import Board, decode_reports, ranks
-from dsv41_moe.adapter.status.metrics import Collector, mirror
+from dsv41_moe.adapter.status.metrics import FOLDER_VARIABLE, Collector, mirror
 from dsv41_moe.adapter.vllm.target import ASYNC_LLM, LAUNCHER, LLM_ENGINE, QUESTION
+from dsv41_moe.kernels.refusal import Refusal
 
 
 def hooks(inspection: Inspection) -> Hooks:
@@ -32,12 +33,15 @@ def hooks(inspection: Inspection) -> Hooks:
 
 async def _fail_requests(board: Board, processor: Any, resources: Any) -> None:
     """Those that come later wait on a core that stands still, and fail in their turn."""
-    async for fault in board.watch():
-        if resources.engine_dead:
-            return
-        if fault:
-            error = GracefulHTTPError(str(fault.refusal()), HTTPStatus.INTERNAL_SERVER_ERROR)
-            processor.propagate_error(error)
+    try:
+        async for fault in board.watch():
+            if resources.engine_dead:
+                return
+            if fault:
+                error = GracefulHTTPError(str(fault.refusal()), HTTPStatus.INTERNAL_SERVER_ERROR)
+                processor.propagate_error(error)
+    except Refusal:
+        await asyncio.to_thread(resources)  # the clean-up that follows the death of a core
 
 
 @contextmanager
@@ -65,6 +69,7 @@ class Front:
         reports = decode_reports(*answers)
         ranks.require_one_server(reports, "the front end", self._inspection.identity())
         board = self._boards[engine] = Board(reports)
+        board.follow()
         return board
 
     def join(self, stock: Function, engine: Any) -> Any:
@@ -79,7 +84,7 @@ class Front:
             with _asking():
                 answers = await engine.collective_rpc(QUESTION)
             board = self._open(engine, answers)
-            self._export(board, engine.engine_core.client_index)
+            self._export(board)
             if board:
                 parts = engine.output_processor, engine.engine_core.resources
                 self._tasks.add(task := asyncio.create_task(_fail_requests(board, *parts)))
@@ -98,12 +103,12 @@ class Front:
             raise EngineDeadError
         await stock(engine)
 
-    def _export(self, board: Board, server_index: int) -> None:
+    def _export(self, board: Board) -> None:
         """Several API servers share files, and a scrape then reads those alone."""
-        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-            self._collector.board = board
-        elif server_index == 0:
+        if FOLDER_VARIABLE in os.environ:
             mirror(board)
+        else:
+            self._collector.board = board
 
     async def shut_down(self, stock: Function, *args: Any, **kwargs: Any) -> None:
         """vLLM's server exits with 0 when its engine has died."""

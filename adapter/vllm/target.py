@@ -9,6 +9,7 @@ CORE = "vllm.v1.engine.core"
 ASYNC_LLM = "vllm.v1.engine.async_llm"
 LLM_ENGINE = "vllm.v1.engine.llm_engine"
 LAUNCHER = "vllm.entrypoints.launchers.launcher"
+ACTORS = "vllm.v1.engine.utils"
 QUESTION = "dsv41_moe_reports"
 """The remote call with which a front end asks the core for the ranks' reports."""
 WATCHED = "dsv41_moe_watched"
@@ -100,12 +101,18 @@ _SYMBOLS = {
         "EngineCore.step_with_batch_queue",
         "EngineCore._process_aborts_queue",
         "EngineCore.collective_rpc",
+        "EngineCoreProc.__init__",
     ),
+    "vllm.v1.engine.core_client": ("BackgroundResources",),
     ASYNC_LLM: ("AsyncLLM.get_supported_tasks", "AsyncLLM.generate", "AsyncLLM.check_health"),
     LLM_ENGINE: ("LLMEngine.get_supported_tasks", "LLMEngine.step"),
     "vllm.v1.engine.output_processor": ("OutputProcessor.propagate_error",),
     LAUNCHER: ("NoSignalServer.shutdown", "serve_http"),
     "vllm.entrypoints.serve.instrumentator.metrics": ("attach_router",),
+    # The ranks of all hosts and engines, and the variables of those that Ray starts
+    "vllm.distributed.parallel_state": ("init_distributed_environment",),
+    ACTORS: ("CoreEngineActorManager.__init__",),
+    "vllm.ray.ray_env": ("get_env_vars_to_copy",),
 }
 
 
@@ -118,5 +125,6 @@ VLLM = Target(
     {
         "dsv41_moe.adapter.vllm.core:hooks": (CORE,),
         "dsv41_moe.adapter.vllm.front:hooks": (ASYNC_LLM, LLM_ENGINE, LAUNCHER),
+        "dsv41_moe.adapter.vllm.actors:hooks": (ACTORS,),
     },
 )

@@ -5,6 +5,10 @@ The collector takes a third of that time, walking the modules' objects on the wa
 
 import atexit
 import gc
+import os
 
 gc.set_threshold(500_000)
 atexit.register(gc.freeze)
+
+if "PRETEND_HOST" in os.environ:
+    import pretend_host  # noqa: F401

@@ -1,3 +1,5 @@
+from msgspec.structs import replace
+
 from dsv41_moe.adapter.status import Decline, LayerReport, ModelReport, RankReport
 
 IDENTITY = {"DSV41_MOE_TUNE": "False"}
@@ -14,3 +16,8 @@ def report(rank, ledger, *, identity=IDENTITY, numeric_class="fp8", reason="not 
         ModelReport("Draft", layers[2:], [Decline("layers.10", reason)], 0, []),
     ]
     return RankReport(rank, identity, models, ledger.address)
+
+
+def out_of_reach(near, relay=None):
+    """The same rank, as another host sees it."""
+    return replace(near, ledger=replace(near.ledger, process=2**30), relay=relay or near.relay)

@@ -4,17 +4,21 @@ import logging
 import multiprocessing
 import os
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from functools import partial
+from unittest import mock
 
 import msgspec
 import pytest
 from torch import distributed
 
-from dsv41_moe.adapter.status import Board, Fault, ranks
+from dsv41_moe.adapter.status import Board, Fault, RankReport, ranks
+from dsv41_moe.adapter.status import ledger as ledger_module
 from dsv41_moe.adapter.status.ledger import FAULT, LATCH, LINGER_SECONDS, Ledger, counters_at
 from dsv41_moe.kernels.refusal import Refusal
-from tests.adapter.status.reports import IDENTITY, report
+from tests.adapter.status.reports import IDENTITY, out_of_reach, report
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +85,7 @@ def test_a_ledger_needs_no_memfd_in_os_and_passes_to_no_other_program(monkeypatc
 
 
 @pytest.mark.parametrize("change", [{"process": 2**30}, {"name": "dsv41-moe-of-another-host"}])
-def test_a_ledger_of_another_host_is_refused(reports, change):
+def test_a_ledger_out_of_reach_with_no_relay_is_refused(reports, change):
     far = msgspec.structs.replace(reports[1].ledger, **change)
     with pytest.raises(Refusal, match="the fault word of rank 1 is out of this process's reach"):
         Board([reports[0], msgspec.structs.replace(reports[1], ledger=far)])
@@ -110,22 +114,40 @@ def _attempt(function, *args):
         return refusal.found
 
 
-def _as_rank(folder, rank):
-    """Two meetings of both ranks, and then what rank 0 makes of rank 1's silence."""
-    store, limit = (folder / "store").as_uri(), timedelta(minutes=1)
-    distributed.init_process_group("gloo", store, limit, rank=rank, world_size=2)
+def _as_rank(port, rank):
+    """Two meetings, rank 1's silence, and then its late report as the only stage with experts."""
+    ledger_module.this_host = lambda: f"host {rank}"
+    store = distributed.TCPStore("127.0.0.1", port)
+    distributed.init_process_group(
+        "gloo", timeout=timedelta(minutes=1), store=store, rank=rank, world_size=2
+    )
     found = [_attempt(ranks.meet, [0, 1], {"X": value}) for value in ("same", f"pin {rank}")]
+    own = Ledger.create()
     if rank == 0:
-        ranks.PATIENCE = timedelta(seconds=0.1)
-        ranks.publish(report(0, Ledger.create()))
-        found += [_attempt(ranks.meet, [0, 1], {}), _attempt(ranks.gather)]
+        with mock.patch.object(ranks, "PATIENCE", timedelta(seconds=0.1)):
+            ranks.publish(report(0, own))
+            found += [_attempt(ranks.meet, [0, 1], {}), _attempt(ranks.gather)]
+            found.append(_attempt(partial(ranks.gather, wait=True)))
     distributed.barrier()
-    return found
+    if rank == 1:
+        time.sleep(0.3)
+        own.words[FAULT] = 1 * 256 + 1
+        ranks.publish(report(1, own))
+    reports = ranks.gather(wait=True)
+    reports[0] = RankReport(0, IDENTITY, [], None, "host 0")
+    reports = ranks.with_relays(reports)
+    ranks.require_one_server(reports, "it", IDENTITY)
+    board = Board([reports[0], out_of_reach(reports[1])])
+    board.ask()
+    distributed.barrier()
+    return found, board.fault()
 
 
-def test_real_ranks_that_differ_or_lack_the_plugin_refuse_and_do_not_hang(tmp_path, monkeypatch):
+def test_real_ranks_refuse_one_that_differs_or_lacks_the_plugin_and_hear_another_host(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = distributed.TCPStore("127.0.0.1", 0, is_master=True)
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as processes:
-        first, second = processes.map(_as_rank, [tmp_path] * 2, range(2))
+        (first, heard), (second, _) = processes.map(_as_rank, [store.port] * 2, range(2))
     assert first[:2] == second == [None, "X is pin 1 on rank 1, and pin 0 on rank 0"]
-    assert [found[:30] for found in first[2:]] == ["rank 1 runs without the plugin"] * 2
+    assert [found[:30] for found in first[2:]] == ["rank 1 runs without the plugin"] * 3
+    assert heard == Fault(1, "layers.10", 1)
