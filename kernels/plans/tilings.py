@@ -52,14 +52,14 @@ TILINGS: dict[tuple[Family, Precision], dict[str, tuple[Tiling, Tiling]]] = {
     },
     # Fitted on an H100. A consumer's panels share their loads of tokens, so wide tiles take two.
     ("mma", "fp8"): {
-        "t1a": (Tiling(1, 1, 512, 4, stages=6), Tiling(1, 2, 256, 2, resident=3)),
+        "t1a": (Tiling(1, 1, 512, 4, stages=6), Tiling(1, 2, 256, 2, resident=2)),
         "t1b": (Tiling(1, 1, 256, 2, resident=3), Tiling(1, 4, 128, 2, resident=3)),
         "t8a": (Tiling(1, 1, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
         "t8b": (Tiling(1, 1, 512, 4, resident=3), Tiling(2, 2, 128, 2, resident=2, dealt=50)),
         "t16": (Tiling(2, 1, 256, 2, resident=2), Tiling(1, 2, 128, 1, resident=3, dealt=50)),
         "t32": (Tiling(1, 2, 256, 1, resident=2), Tiling(1, 2, 128, 1, 2, run=2, dealt=50)),
         "t64": (Tiling(1, 2, 128, 1, resident=2), Tiling(1, 2, 128, 1, 2, run=2, dealt=50)),
-        "t128": (Tiling(2, 1, 128, 1), Tiling(2, 1, 128, 1, run=2, dealt=60)),
+        "t128": (Tiling(1, 2, 64, 1), Tiling(2, 1, 64, 1, run=2, dealt=60)),
     },
     ("mma", "bf16"): {
         "t1a": (Tiling(1, 1, 256, 4, resident=3), Tiling(1, 1, 256, 4, resident=2, stages=6)),
@@ -69,7 +69,7 @@ TILINGS: dict[tuple[Family, Precision], dict[str, tuple[Tiling, Tiling]]] = {
         "t16": (Tiling(1, 2, 256, 2, resident=3), Tiling(1, 2, 256, 2, resident=3)),
         "t32": (Tiling(1, 3, 128, 1, resident=2), Tiling(1, 3, 128, 1, resident=2)),
         "t64": (Tiling(2, 2, 128, 1), Tiling(2, 2, 128, 1)),
-        "t128": (Tiling(2, 1, 64, 1), Tiling(2, 1, 64, 1)),
+        "t128": (Tiling(1, 2, 128, 1), Tiling(1, 2, 128, 1)),
     },
 }
 """By a plan's name: the first GEMM's, and then the second's."""
