@@ -42,6 +42,7 @@ test-cpu: $(VENV)/.base
 test-gpu: $(VENV)/.releases $(SGLANG)/.gpu
 	$(BIN)/pytest -m "gpu and not sglang" -rP
 	$(SGLANG)/bin/pytest -m "gpu and sglang" -rP
+	for gpu in 8.0 8.9 12.1; do AS_GPU=$$gpu $(BIN)/pytest -m gpu tests/kernels || exit; done
 
 lint: $(VENV)/.engine
 	$(BIN)/ruff check .
