@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from dsv41_moe.adapter.planning import Decode, Limits
-from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch
+from dsv41_moe.adapter.planning.graphs import Gather
+from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch, Reason
 
 _CHUNK = 8192
 _MOST_REQUESTS = 4096
@@ -17,8 +18,13 @@ def limits_of(
     widths: Iterable[int],
     decode_batches: Sequence[int],
     prefill_rows: Sequence[int],
+    groups: int = 1,
 ) -> Limits:
-    """The chunk bounds only prefill, and a decode batch can be larger."""
+    """The chunk bounds only prefill, and a decode batch can be larger.
+
+    Sizes are those of one group of data-parallel attention. The experts get the rows of all
+    `groups`, and a graph pads each group's to the same count.
+    """
     requests, widths = max_requests or _MOST_REQUESTS, sorted(set(widths))
     batches = tuple(sorted({min(batch, requests) for batch in decode_batches}))
     largest = widths[-1] * max((max_requests or 0, *batches))
@@ -29,7 +35,8 @@ def limits_of(
     else:
         remedy = "pass --max-running-requests and --cuda-graph-max-bs-decode, with one value"
     decodes = tuple(Decode(width, requests, batches) for width in widths)
-    return Limits(max(chunk, largest, *prefill_rows), decodes, (), remedy, tuple(prefill_rows))
+    most = max(chunk, largest, *prefill_rows)
+    return Limits(most, decodes, (), remedy, tuple(prefill_rows), Gather(groups))
 
 
 def _grid(top: int, *steps: tuple[int, int, int]) -> list[int]:
@@ -55,6 +62,29 @@ def _limits(launch: Launch, kind: Format, draft: bool) -> Limits:
     return limits_of(chunk, launch.max_requests or usual, widths, batches, prefill)
 
 
-# Its `mxfp4` method has no linear layers, and only gpt-oss does without them.
-_FORMATS: tuple[Format, ...] = "deepseek", "gpt-oss", "store_dtype", "routed_experts_quant_method"
-DEFAULTS = Defaults("SGLang", _FORMATS, False, _limits)
+def _unserved(model_type: str, kind: Format, _: bool) -> Reason | None:
+    if model_type.startswith(("minimax_m3", "step3p5", "step5")):
+        return "its model has a SwiGLU of its own", "SwiGLU with a limit at most, or SiTU", ""
+    if model_type.startswith("llama4"):
+        return "its model applies routing weights to the input", "a weighted sum", ""
+    if model_type.startswith("ergo"):
+        return "its model loads experts only for SGLang's own methods", "the usual loader", ""
+    if model_type == "gpt_oss" and kind != "gpt-oss":
+        return (
+            f"it is gpt-oss, in the format {kind}",
+            "the format that SGLang's loader for gpt-oss reads",
+            "serve OpenAI's MXFP4 checkpoint",
+        )
+    return None
+
+
+# Its `mxfp4` method, online or not, has no linear layers, and only gpt-oss does without them.
+# It reads the MXFP4 of Quark only on AMD's GPUs, and that of AutoRound only on Intel's.
+_FORMATS: tuple[Format, ...] = (
+    "deepseek",
+    "gpt-oss",
+    "compressed-tensors",
+    "store_dtype",
+    "routed_experts_quant_method",
+)
+DEFAULTS = Defaults("SGLang", _FORMATS, False, _limits, _unserved)

@@ -26,8 +26,29 @@ def mxfp4_holder(module: Any) -> Any:
     return next(filter(is_mxfp4, holders), None)
 
 
+def is_mxfp4_scheme(scheme: Any) -> bool:
+    """Of what a compressed-tensors checkpoint says of a layer, which is None if it ignores it."""
+    weights = (scheme or {}).get("weights")
+    found = [getattr(weights, key, None) for key in ("type", "num_bits", "strategy", "group_size")]
+    return found == ["float", 4, "group", 32] and bool(getattr(weights, "symmetric", False))
+
+
+def _is_quark_mxfp4(scheme: Any) -> bool:
+    weights = scheme.get("weight") if isinstance(scheme, dict) else None
+    return isinstance(weights, dict) and (weights.get("dtype"), weights.get("group_size")) == (
+        "fp4",
+        32,
+    )
+
+
 def _asks_for_mxfp4(config: Any) -> bool:
     """A hybrid with NVFP4 has MXFP4 experts only in its draft."""
+    if has_class(config, "compressedtensorsconfig"):
+        return any(map(is_mxfp4_scheme, getattr(config, "target_scheme_map", {}).values()))
+    if has_class(config, "quarkconfig"):
+        quark = getattr(config, "quant_config", {})
+        by_layer = quark.get("layer_quant_config") or {}
+        return any(map(_is_quark_mxfp4, (quark.get("global_quant_config"), *by_layer.values())))
     fp4_experts = getattr(config, "is_fp4_experts", None) is True
     return has_class(config, "mxfp4config") or (fp4_experts and not has_class(config, "nvfp4"))
 

@@ -1,122 +1,144 @@
 """Our quantisation method: the parameters that SGLang's loaders fill, in front of our kernels."""
 
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NoReturn
+from threading import Lock
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 import torch
-from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
-from sglang.srt.layers.dp_attention import is_allocation_symmetric
-from sglang.srt.layers.moe.moe_runner.base import DispatchMoeRunnerCore
-from sglang.srt.layers.moe.moe_runner.runner import MoeRunner, register_moe_runner_core
-from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
-from sglang.srt.layers.moe.utils import RegisteredMoeRunnerBackend
+from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
+from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPNormalCombineInput
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel
 
-from dsv41_moe.adapter.drift.inspection import PLUGIN_NAME
-from dsv41_moe.adapter.layer import Layer, hand_over, obstacles, on_every_rank, refusal
-from dsv41_moe.adapter.sglang.translate import name_of
-from dsv41_moe.kernels.plans import GROUP
+from dsv41_moe.adapter.layer import Layer, Obstacle, hand_over, marks, obstacles, on_every_rank
+from dsv41_moe.adapter.sglang import calls
+from dsv41_moe.adapter.sglang.parameters import Storage
+from dsv41_moe.kernels.refusal import Refusal
 
-_UNIT_SCALE = 127
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def run_experts(dispatched: Any, weights: Any, config: Any) -> Any:
-    """The pool's MXFP4 entry, and our runner's. `weights` must be what a layer of ours packed."""
-    layer = config.layer
-    method = getattr(layer, "quant_method", None)
-    if not isinstance(method, Dsv41Method):
-        raise refusal("with no name" if layer is None else name_of(layer), obstacles.UNCONVERTED)
-    tokens, routes = dispatched.hidden_states, dispatched.topk_output
-    with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
-        # Not in place: the shared expert reads the input again.
-        out = torch.empty_like(tokens, memory_format=torch.contiguous_format)
-    held = weights.w13_weight, weights.w2_weight
-    return StandardCombineInput(
-        method.claimed.run(tokens, routes.topk_ids, routes.topk_weights, out, held)
-    )
-
-
-class Dsv41Core(DispatchMoeRunnerCore):
-    """Under a backend of its own, SGLang routes in the standard way, and quantises nothing."""
-
-    runner_backend = RegisteredMoeRunnerBackend(PLUGIN_NAME)
-
-    def run_from_dispatch(self, dispatched: Any, weights: Any, config: Any, **_: Any) -> Any:
-        return run_experts(dispatched, weights, config)
-
-
-register_moe_runner_core(PLUGIN_NAME, Dsv41Core)
+_DISCARDED = obstacles.DISCARDED._replace(
+    remedy="send a whole update, pass --enable-weights-cpu-backup"
+)
 
 
 class Dsv41Method(FusedMoEMethodBase):
-    """An FP8 checkpoint's experts are int8 with E8M0 `scale_inv`; an mxfp4 one's are bytes."""
+    """Behind SGLang's standard dispatcher, which gives every rank all the rows.
+
+    An update may leave any layer out, so a layer is reopened only when a loader writes to it.
+    """
 
     fuse_routed_scaling_factor_in_topk = True
+    converted: ClassVar[WeakSet["Dsv41Method"]] = WeakSet()
 
-    def __init__(self, claimed: Layer, *, in_fp8_checkpoint: bool) -> None:
-        self.claimed = claimed
-        self._scale, self._code_dtype, self._scale_dtype = (
-            ("weight_scale_inv", torch.int8, torch.float8_e8m0fnu)
-            if in_fp8_checkpoint
-            else ("weight_scale", torch.uint8, torch.uint8)
-        )
+    def __init__(self, claimed: Layer, storage: Storage) -> None:
+        self.claimed, self._storage = claimed, storage
+        self.turned_down: Refusal | None = None
+        self._loading, self._lock = True, Lock()
+        self._checksums: list[int] | None = None
+        self._map: torch.Tensor | None = None
 
     def create_weights(self, layer: Any, *_: Any, weight_loader: Any, **__: Any) -> None:
-        spec = self.claimed.spec
-        for projection, rows, columns in (
-            ("w13", 2 * spec.intermediate, spec.hidden),
-            ("w2", spec.hidden, spec.intermediate),
-        ):
-            size = spec.experts, rows
-            scales = torch.full((*size, columns // GROUP), _UNIT_SCALE, dtype=torch.uint8)
-            tensors = {
-                "weight": torch.zeros(*size, columns // 2, dtype=self._code_dtype),
-                self._scale: scales.view(self._scale_dtype),
-            }
-            if layer.with_bias:
-                tensors["weight_bias"] = torch.zeros(size, dtype=torch.bfloat16)
-            for name, tensor in tensors.items():
-                parameter: Any = torch.nn.Parameter(tensor, requires_grad=False)
-                parameter.weight_loader, parameter.quant_method = weight_loader, "block"
-                layer.register_parameter(f"{projection}_{name}", parameter)
-        self.claimed.mark_unloaded(*self._bytes(layer)[1::2])
-        # SGLang then turns down a weight update before it has written anything.
-        layer._derived_weight_cache_error = str(refusal(spec.name, obstacles.RELOADING))
-
-    def _bytes(self, layer: Any) -> list[torch.Tensor]:
-        return [
-            getattr(layer, f"{projection}_{name}").data.view(torch.uint8)
-            for projection in ("w13", "w2")
-            for name in ("weight", self._scale)
-        ]
+        spec, features = self.claimed.spec, get_exec().features
+        self._storage.create(layer, spec, partial(self._load, layer, weight_loader))
+        if get_model().load_format != "dummy":
+            marks.plant(spec, self._storage.weights(layer))
+        self._backed_up = features.enable_weights_cpu_backup or (
+            layer.is_draft and features.enable_draft_weights_cpu_backup
+        )
 
     def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
-        self.runner = MoeRunner(Dsv41Core.runner_backend, moe_runner_config)
+        self.runner = MoeRunner(calls.Dsv41Core.runner_backend, moe_runner_config)
+
+    def _load(self, layer: Any, write: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        with self._lock:  # loaders write from several threads
+            if not self._loading:
+                room = self.claimed.room()
+                self.claimed.reopen(room)
+                self._storage.lend(layer, room)
+                self._loading = True
+        write(*args, **kwargs)
+
+    def restore_weights_before_loading(self, layer: Any) -> None:
+        """An update begins. Some transports write to a parameter's memory, with no loader."""
+        self._checksums = self._sums() if self.claimed.is_ready else None
+
+    def _sums(self) -> list[int]:
+        words = (tensor.flatten().view(torch.int64) for tensor in self.claimed.packed().values())
+        return torch.stack([each.sum() for each in words]).tolist()
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        before, self._checksums = self._checksums, None
+        try:
+            if self._loading:
+                self._convert(layer)
+            elif before is not None and before != self._sums():
+                self.close(obstacles.RELOADING)
+                self.claimed.converted()
+        except Refusal as error:
+            self.turned_down = Refusal(error.found, error.required, error.remedy)  # less its frames
+            raise
+
+    def _convert(self, layer: Any) -> None:
+        if self.claimed.was_converted:
+            self._loading = False  # if it is refused, the next update starts afresh
+        else:
+            self._set_up_dispatch(layer)
         packed = self.claimed.convert(
-            self._bytes(layer),
-            (getattr(layer, "w13_weight_bias", None), getattr(layer, "w2_weight_bias", None)),
-            self._expert_map(layer),
+            list(self._storage.weights(layer).values()),
+            self._storage.biases(layer),
+            self._map,
             partial(on_every_rank, get_parallel().tp_group),
         )
-        names = {"codes": "weight", "residuals": self._scale, "bias": "weight_bias"}
-        hand_over(layer, packed, names)
-        for parameter in layer.parameters():
-            parameter.weight_loader = self._refuse_reload
+        hand_over(layer, packed, self._storage.packed_names())
+        calls.enlist(self.claimed, layer.w13_weight)
+        self.converted.add(self)
+        self._loading = False
 
-    def _expert_map(self, layer: Any) -> torch.Tensor | None:
+    def _set_up_dispatch(self, layer: Any) -> None:
         """Our sort looks ids up as it goes, where the dispatcher would launch four kernels."""
-        if layer.moe_ep_size == 1:
-            return None
         layer.dispatcher.skip_local_expert_mapping = True
-        local = map(layer._map_global_expert_id_to_local_expert_id, range(layer.num_experts))
-        return torch.tensor(list(local), dtype=torch.int32, device=layer.w2_weight.device)
+        every_id = range(layer.num_experts)
+        self._map_ids(layer, map(layer._map_global_expert_id_to_local_expert_id, every_id))
 
-    def _refuse_reload(self, *_: Any, **__: Any) -> NoReturn:
-        raise refusal(self.claimed.spec.name, obstacles.RELOADING)
+    def _map_ids(self, layer: Any, local: Iterable[int]) -> None:
+        """`local` has, for each id that the dispatcher can give, its expert on this rank or -1."""
+        if layer.moe_ep_size > 1:
+            self._local = torch.tensor(list(local), dtype=torch.int32, device="cpu")
+            self._map = self._local.to(layer.w2_weight.device, copy=True)
+
+    @torch.inference_mode()
+    def wake(self) -> None:
+        """The memory saver has given back, at the same addresses, what loading allocated."""
+        if self._map is not None:
+            self._map.copy_(self._local)
+        if not self._backed_up:
+            self.close(_DISCARDED)
+
+    def close(self, obstacle: Obstacle) -> None:
+        """Until an update has filled the whole layer."""
+        self.claimed.close(obstacle)
+        self._loading = False
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         return self.runner.run(dispatch_output, layer)
+
+
+class Dsv41DeepEPMethod(Dsv41Method):
+    """Behind DeepEP's normal mode, which gives a rank the rows that have an expert on it.
+
+    Their ids are local or -1. It sends each row's weighted sum back, and adds up the ranks'.
+    """
+
+    def _set_up_dispatch(self, layer: Any) -> None:
+        layer.dispatcher.set_quant_config({"dispatcher_output_dtype": "bf16"})
+        layer.deprecate_flag = True  # or DeepEPMoE would go around its method
+        # A map of the usual size gives the layer the plans of any expert-parallel rank.
+        own = layer.num_local_experts
+        self._map_ids(layer, [*range(own), *[-1] * (layer.num_experts - own)])
+
+    def apply(self, layer: Any, dispatch_output: Any) -> Any:
+        total = calls.routed_sum(layer, dispatch_output.hidden_states, dispatch_output, layer)
+        return DeepEPNormalCombineInput(
+            total, dispatch_output.topk_ids, dispatch_output.topk_weights
+        )

@@ -14,8 +14,8 @@ from sglang.srt.layers.moe.utils import MoeRunnerBackend
 from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
 from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config, Mxfp4MoEMethod
 from sglang.srt.lora.layers import FusedMoEWithLoRA
-from sglang.srt.model_executor.model_runner_components import weight_updater
 from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import ServerArgs
 
 from dsv41_moe.adapter.drift.patch import Patch, patched
 from dsv41_moe.adapter.engine import LayerShape, Weights
@@ -30,16 +30,19 @@ SHAPE = LayerShape("deepseek", 4, 64, 64, 2)
 GPT_OSS = LayerShape("gpt-oss", 4, 64, 64, 2)
 X, IDS, WEIGHTS = oracle.inputs(3, 64, 4, 2)
 ROUTES = StandardTopKOutput(WEIGHTS, IDS, None)
+DEEPEP = {"moe_a2a_backend": "deepep", "deepep_mode": "normal"}
 FLAGS = {
     "split_group": {"ranks": 4},
-    "dp_attention": {"ranks": 2, "attn_dp_size": 2},
     "resolved": {"moe_runner_backend": "deep_gemm"},
-    "all_to_all": {"moe_a2a_backend": "deepep"},
+    "low_latency": {"moe_a2a_backend": "deepep"},
+    "fp8_dispatch": DEEPEP | {"deepep_dispatcher_output_dtype": "fp8"},
+    "one_batch_overlap": DEEPEP | {"enable_single_batch_overlap": True},
+    "no_deep_gemm": DEEPEP,
+    **{name: {"moe_a2a_backend": name} for name in ("deepep_v2", "mooncake", "nixl", "pplx")},
     "megamoe": {"moe_a2a_backend": "megamoe"},
     "megakernel": {"enable_nvidia_megakernel": True},
     "paged": {"enable_paged_experts": True},
     "eplb": {"enable_eplb": True},
-    "micro_batches": {"enable_two_batch_overlap": True},
     "offload": {"cpu_offload_gb": 1},
     "sharded_state": {"load_format": "sharded_state"},
     "weight_cache": {"weight_cache_mode": "client"},
@@ -49,6 +52,7 @@ ARGUMENTS = {
     "no_combine": {"no_combine": True},
     "shared": {"num_fused_shared_experts": 1},
     "gelu": {"activation": "gelu"},
+    "situ": {"activation": "situ"},
     "alpha": {"gemm1_alpha": 1.5},
     "step": {"gemm1_clamp_limit": 7.0},
     "half": {"params_dtype": torch.float16},
@@ -80,7 +84,9 @@ def _replaced(name):
 
 
 def _reloaded(name):
-    loaders.load(loaded(name, SHAPE, _checkpoint()), SHAPE, Weights(**_checkpoint()))
+    layer = loaded(name, SHAPE, _checkpoint())
+    loaders.load(layer, SHAPE, Weights(**_checkpoint()))
+    layer(X, ROUTES)
 
 
 def _through_the_pool(layer, weights=None):
@@ -108,6 +114,7 @@ def _around_the_layer(name):
 CASES = {
     **dict.fromkeys(FLAGS, _built),
     **{name: partial(_built, **arguments) for name, arguments in ARGUMENTS.items()},
+    "eplb": lambda name: standalone.build(name, GPT_OSS),
     "widened": _widened,
     "lora": lambda name: FusedMoEWithLoRA(_built(name), None),
     "unloaded": _unloaded,
@@ -131,6 +138,15 @@ def _refusal(attempt, name):
     return caught.value
 
 
+def _multiplexed():
+    """Only the older release has the flag."""
+    if not hasattr(ServerArgs, "enable_pdmux"):
+        return None
+    with as_rank(enable_pdmux=True), pytest.raises(Refusal) as caught:
+        _built("pdmux")
+    return caught.value.found
+
+
 def _fp8(fp4, ignored=None):
     config = Fp8Config(True, weight_block_size=[32, 32], ignored_layers=ignored)
     config.is_fp4_experts = fp4
@@ -151,13 +167,13 @@ def everything():
     """Each case's refusal, of a layer that is named after the case, and what is left alone."""
     load_plugins()
     found = {name: _refusal(case, name) for name, case in CASES.items()}
+    found["pdmux"] = _multiplexed()
     with as_rank():
         layer = loaded("layer", SHAPE, _checkpoint())
         mimo = loaded("mimo", SHAPE, _checkpoint(), quant_config=_fp8(True))
         found |= {
             "others": _others(),
             "pool_agrees": torch.equal(_through_the_pool(layer), layer(X, ROUTES)),
-            "update": weight_updater._unsupported_derived_weight_cache_error(layer),
             "mimo": mimo.quant_method.claimed.report().precision,
         }
     with as_rank(load_format="dummy"):

@@ -42,7 +42,8 @@ def _resolved(folder, config, flags):
 def _captured(arguments):
     """The engine's own decode batches and prefill sizes."""
     graphs = context.get_exec().graph.cuda_graph_config
-    pool = SimpleNamespace(size=context.get_schedule().max_running_requests or 4096)
+    requests = context.get_schedule().max_running_requests or 4096
+    pool = SimpleNamespace(size=requests // context.get_parallel().attn_dp_size)
     runner = SimpleNamespace(req_to_token_pool=pool, server_args=arguments)
     decode = [] if graphs.decode.backend == "disabled" else get_batch_sizes_to_capture(runner)[0]
     return decode, [] if graphs.prefill.backend == "disabled" else graphs.prefill.bs

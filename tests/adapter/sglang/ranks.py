@@ -1,6 +1,8 @@
 """SGLang's real expert layers, at every rank in turn: its loaders, router and dispatcher."""
 
 from contextlib import contextmanager, nullcontext
+from pkgutil import resolve_name
+from traceback import format_exc
 from types import SimpleNamespace
 from unittest import mock
 
@@ -36,10 +38,26 @@ def as_rank(number=0, ranks=1, ep_size=1, **flags):
 
 
 def loaded(name, shape, tensors, **arguments):
-    layer = standalone.build(name, shape, **arguments)
+    return fill(standalone.build(name, shape, **arguments), shape, tensors)
+
+
+def fill(layer, shape, tensors):
     loaders.load(layer, shape, Weights(**tensors))
     layer.quant_method.process_weights_after_loading(layer)
     return layer
+
+
+def run_each(folder, targets):
+    """By target, its result or its traceback. One process spares each the import of SGLang."""
+    results = {}
+    for index, target in enumerate(targets):
+        (folder / str(index)).mkdir()
+        try:
+            results[target] = resolve_name(f"{__package__}.{target}")(folder / str(index)), None
+        except Exception:
+            results[target] = None, format_exc()
+        torch.set_default_dtype(torch.float32)
+    return results
 
 
 def _checkpoint(shape):
@@ -144,7 +162,7 @@ def _calls():
             wanted = layer.quant_method.claimed.run(x, ids, weights)
         with _Operators() as whole:
             layer(x, routes)
-        compiled = torch.compile(layer, backend="eager")(x, routes)
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)(x, routes)
         empty = layer(x[:0], StandardTopKOutput(weights[:0], ids[:0], None))
     return whole.seen, bare.seen, torch.equal(compiled, wanted), tuple(empty.shape)
 

@@ -1,6 +1,5 @@
 """SGLang's real layers, found through the installed entry point, against float64."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -67,23 +66,11 @@ def test_a_draft_layer_loads_through_dsparks_own_loader(layers):
     assert layers["draft"] < BOUNDS["fp8"]
 
 
-def test_deepseeks_own_block_scales_once_and_adds_its_shared_expert(run, tmp_path):
-    error, unharmed, fault = run("ranks:run_deepseek_block", tmp_path)
-    assert error < BOUNDS["fp8"]
-    assert (unharmed, fault) == (True, 0)
-
-
-def test_a_call_adds_no_kernel_to_ours_and_works_compiled_and_empty(layers):
+def test_a_call_adds_no_kernel_to_ours_may_be_empty_and_compiles_with_no_graph_break(layers):
     whole, bare, compiled_agrees, empty = layers["calls"]
     assert whole == bare
     assert compiled_agrees
     assert empty == (0, 96)
-
-
-def test_scales_too_wide_for_fp8_on_one_rank_move_all_ranks_to_bf16(tmp_path):
-    with ThreadPoolExecutor(2) as threads:
-        ranks = [threads.submit(in_sglang, "ranks:run_wide", tmp_path, n) for n in (0, 1)]
-    assert [rank.result() for rank in ranks] == ["bf16", "bf16"]
 
 
 def test_what_the_router_makes_of_logits_that_are_not_finite_is_no_fault(layers):

@@ -28,6 +28,8 @@ CASES = {
     "dspark": (V41, DSPARK),
     "v41 ep": (V41, {"tp_size": 8, "ep_size": 8}),
     "gpt-oss ep": (GPT_OSS, {"tp_size": 8, "ep_size": 2}),
+    "dp": (V41, {"tp_size": 8, "attn_dp_size": 4, "max_running_requests": 45}),
+    "dp prefill": (GPT_OSS, {"tp_size": 2, "attn_dp_size": 2}),
     "eagle": (GPT_OSS, EAGLE),
     "few graphs": (V41, DSPARK | {"cuda_graph_bs_decode": [1, 3, 9]}),
     "mended": (V41, DSPARK | {"cuda_graph_max_bs_decode": 256}),
@@ -51,6 +53,14 @@ def test_every_graph_that_the_engine_captures_has_a_capacity(resolved, case):
     assert cover(resolved[case]["target"]).rows == {width * batch for batch in decode} | {*prefill}
     assert cover(resolved[case]["draft"]).rows >= {w * batch for w in drafts for batch in decode}
     assert bool(decode) == (case != "no graphs")
+
+
+@pytest.mark.parametrize(("case", "groups"), [("dp", 4), ("dp prefill", 2)])
+def test_under_data_parallel_attention_a_graph_has_the_rows_of_every_group(resolved, case, groups):
+    (decode, prefill), limits = resolved[case]["captured"], resolved[case]["target"]
+    assert cover(limits).rows >= {groups * rows for rows in (*decode, *prefill)}
+    assert limits.gather.rows(limits.max_tokens) == 8192  # SGLang gives each group a share
+    assert resolved[case]["objections"] == (None, None)
 
 
 def test_the_token_limit_is_the_chunk_or_else_the_prefill_budget(resolved):

@@ -11,31 +11,34 @@ pytestmark = pytest.mark.sglang
 UNCONVERTED = "reached our kernels unconverted"
 REASONS = {
     "resolved": "the runner backend deep_gemm",
-    "all_to_all": "--moe-a2a-backend deepep",
+    "low_latency": "--deepep-mode auto",
+    "fp8_dispatch": "--deepep-dispatcher-output-dtype fp8",
+    "one_batch_overlap": "--enable-single-batch-overlap",
+    "no_deep_gemm": "DeepEP and no DeepGEMM",
+    **{name: f"--moe-a2a-backend {name}" for name in ("deepep_v2", "mooncake", "nixl", "pplx")},
     "megamoe": "--moe-a2a-backend megamoe",
     "megakernel": "--enable-nvidia-megakernel",
     "paged": "paged experts",
-    "eplb": "expert load balancing",
-    "micro_batches": "--enable-two-batch-overlap",
+    "eplb": "placement gpt-oss's loader does not follow",
     "offload": "weight offloading",
     "sharded_state": "--load-format sharded_state",
     "weight_cache": "a weight cache",
-    "dp_attention": "data-parallel attention",
     "widened": "widened to FP8",
     "lora": "LoRA on experts",
     "weight_on_input": "routing weights applied to the input",
     "no_combine": "not summed",
     "shared": "a shared expert among the routed ones",
     "gelu": "its activation is gelu",
+    "situ": "SiTU with no beta",
     "alpha": "an alpha or beta of its own",
     "step": "a limit after the sigmoid",
     "half": "activations are torch.float16",
     "split_group": "4 ranks get 16 of its 64 intermediate columns",
-    "online": "MXFP4 experts through Mxfp4",
+    "online": "which rounds them as they load",
     "given_a_method": "through Fp8MoEMethod",
     "around_the_layer": "through Mxfp4MoEMethod",
     "unloaded": "the down scales of 4 of its 4 experts",
-    "reloaded": "loaded a second time",
+    "reloaded": "the update has not finished",
     "unconverted": UNCONVERTED,
     "unconverted_at_audit": UNCONVERTED,
     "replaced": UNCONVERTED,
@@ -46,8 +49,13 @@ REASONS = {
 
 
 @pytest.fixture(scope="module", params=sources.SGLANG_RELEASES)
-def found(request):
-    return in_sglang("attempts:everything", source=sources.release_folder(request.param, SGLANG))
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def found(release):
+    return in_sglang("attempts:everything", source=sources.release_folder(release, SGLANG))
 
 
 @pytest.mark.parametrize(("case", "reason"), REASONS.items(), ids=REASONS)
@@ -70,8 +78,9 @@ def test_the_pools_entry_runs_a_converted_layer_on_our_kernels(found):
     assert found["pool_agrees"]
 
 
-def test_a_weight_update_is_turned_down_before_it_writes(found):
-    assert "layer layer: its weights are being loaded a second time" in found["update"]
+def test_prefill_and_decode_multiplexing_is_refused_where_sglang_has_it(found, release):
+    refused = "layer pdmux: it is set up with --enable-pdmux"
+    assert found["pdmux"] == (refused if release.startswith("0.") else None)
 
 
 def test_only_deepseek_gets_fp8_unasked_and_dummy_weights_load(found):
