@@ -1,6 +1,7 @@
 """What vLLM does to loaded layers: reloads, sleep, compiling, micro-batches and more engines."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
@@ -54,7 +55,8 @@ def new_engine():
 def reload(model, checkpoint, keep=bool, as_checkpoint=True):
     named = [each for each in model.named(checkpoint) if keep(each[0])]
     config = get_current_vllm_config()
-    inplace.reload_weights(config, model, named, None, as_checkpoint, model_config=MODEL_CONFIG)
+    with mock.patch.object(config, "model_config", MODEL_CONFIG):
+        inplace.reload_weights(config, model, named, None, as_checkpoint)
 
 
 def _transfer(model, checkpoint):
@@ -309,35 +311,44 @@ def _sleep_for_real():
     return found | {"fault": model.fault()}
 
 
-def _two_streams():
-    """Both streams wait until all their calls are queued, and then run side by side."""
-    new_engine()
-    init_workspace_manager(torch.device("cuda", 0), 2)
-    model, gate = _overlapping(2), torch.cuda.Event()
-    calls = [model.inputs(ROWS - index, index) for index in range(2)]
-    runs, streams = [_routed(model, *call) for call in calls], [torch.cuda.Stream() for _ in calls]
+def _at_once(models):
+    """A thread and a stream for each. Both wait until their calls are queued, and then run."""
+    calls = [model.inputs(ROWS - index, index) for index, model in enumerate(models)]
+    runs = [_routed(model, *call) for model, call in zip(models, calls, strict=True)]
+    streams, gate = [torch.cuda.Stream() for _ in models], torch.cuda.Event()
 
-    def run(index):
-        with _micro_batch(index), torch.cuda.stream(streams[index]):
-            return runs[index]()
+    def run(index, times=20):
+        ubatching._THREAD_ID_TO_CONTEXT[threading.get_ident()] = index
+        with torch.inference_mode(), torch.cuda.stream(streams[index]):
+            return [runs[index]() for _ in range(times)]
 
-    alone = []
-    for index in range(2):
+    with mock.patch.dict(ubatching._THREAD_ID_TO_CONTEXT), ThreadPoolExecutor(2) as threads:
+        alone = []
+        for index in range(2):
+            torch.cuda.synchronize()
+            alone += run(index, 1)
         torch.cuda.synchronize()
-        alone.append(run(index))
+        torch.cuda._sleep(10**9)
+        gate.record()
+        for stream in streams:
+            stream.wait_event(gate)
+        together = list(threads.map(run, range(2)))
     torch.cuda.synchronize()
-    torch.cuda._sleep(10**9)
-    gate.record()
-    for stream in streams:
-        stream.wait_event(gate)
-    together = [run(turn % 2) for turn in range(40)]
-    torch.cuda.synchronize()
-    wanted = [model.wanted(model.tensors(0), *call) for call in calls]
+    wanted = [m.wanted(m.tensors(0), *call) for m, call in zip(models, calls, strict=True)]
     return {
         "error": max(map(oracle.error, alone, wanted)),
-        "same bits": all(torch.equal(got, alone[turn % 2]) for turn, got in enumerate(together)),
-        "fault": model.fault(),
+        "same bits": all(torch.equal(got, alone[at]) for at in range(2) for got in together[at]),
+        "fault": any(model.fault() for model in models),
     }
+
+
+def _two_streams():
+    init_workspace_manager(torch.device("cuda", 0), 2)
+    models = []
+    for build in (partial(_overlapping, 2), *[lambda: Model(count=2).start()] * 2):
+        new_engine()
+        models.append(build())
+    return {"micro-batches": _at_once(models[:1] * 2), "engines": _at_once(models[1:])}
 
 
 def on_a_gpu(folder, case):

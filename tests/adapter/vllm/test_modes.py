@@ -202,7 +202,7 @@ def test_a_graph_outlasts_sleep_at_both_levels_in_vllms_allocator(tmp_path):
 
 
 @pytest.mark.gpu
-def test_two_micro_batches_at_once_on_two_streams_keep_their_bits(tmp_path):
-    found = in_vllm("lives:on_a_gpu", tmp_path, "streams", gpu=True)
-    assert found.pop("error") < BOUNDS["fp8"]
-    assert found == {"same bits": True, "fault": 0}
+def test_two_micro_batches_or_two_engines_at_once_on_two_streams_keep_their_bits(tmp_path):
+    for found in in_vllm("lives:on_a_gpu", tmp_path, "streams", gpu=True).values():
+        assert found.pop("error") < BOUNDS["fp8"]
+        assert found == {"same bits": True, "fault": False}
