@@ -150,9 +150,14 @@ class Layer:
 
     def converted(self) -> Prepared:
         """A refusal unless the layer is ready to run."""
-        if (stop := self._stop) is not None:
-            raise Refusal(stop.found, stop.required, stop.remedy)
-        return self._prepared  # type: ignore[return-value]
+        if not self.is_ready:
+            raise self._refusal()
+        return self._kept()
+
+    def _refusal(self) -> Refusal:
+        """Why it is closed. An open layer turns down only a second conversion."""
+        stop = self._stop or refusal(self.spec.name, RELOADING)
+        return Refusal(stop.found, stop.required, stop.remedy)
 
     def packed(self) -> dict[str, torch.Tensor]:
         """The tensors that the kernels read. They never move."""
@@ -195,8 +200,7 @@ class Layer:
     @torch.inference_mode()
     def _refill(self, parts: Parts) -> dict[str, torch.Tensor]:
         if self._way_back != "convert":
-            self.converted()
-            raise refusal(self.spec.name, RELOADING)
+            raise self._refusal()
         self._way_back = None
         experts = self._kept().experts
         try:
@@ -229,10 +233,11 @@ class Layer:
 
         Calls that may overlap in time must be in different lanes, of which the limits say how many.
         """
-        if self._stop is not None and self._prepared is not None:
+        if (prepared := self._prepared) is None or self._stop is not None:
             # An engine may only log one rank's error, and leave the others waiting for it.
-            self._runtime.report_call(self._prepared.experts)
-        experts, _, schedule, expert_map, _, _, lanes = self.converted()
+            self._runtime.report_call(self._kept().experts)
+            raise self._refusal()
+        experts, _, schedule, expert_map, _, _, lanes = prepared
         if held is not None and (held[0].data_ptr(), held[1].data_ptr()) != self._addresses:
             raise refusal(self.spec.name, UNCONVERTED)
         return experts(tokens, topk_ids, topk_weights, expert_map, out, lanes[lane], plan=schedule)

@@ -45,7 +45,6 @@ OTHER_FORMAT = Obstacle(
     f"every expert layer on our kernels, under {SWITCH}_STRICT=2",
     f"unset {SWITCH}_STRICT",
 )
-HOSTS = "ranks on several hosts, which cannot share a fault word"
 OWN_SWIGLU = Obstacle("its SwiGLU has an alpha or beta of its own", "SwiGLU with a limit at most")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dsv41_moe.adapter.drift.classes import has_class
 from dsv41_moe.adapter.drift.patch import Function, Hooks
 from dsv41_moe.adapter.layer import Obstacle, hand_over, obstacles, refusal
 from dsv41_moe.adapter.vllm.method import Dsv41Method
@@ -24,6 +25,11 @@ _BALANCED = Obstacle(
     "its weights cannot be replaced under --enable-eplb",
     "experts that stay where vLLM's loaders put them, which is where they were at start-up",
     "restart the server on the new weights, sleep at level 1, drop --enable-eplb",
+)
+_AROUND_LOADERS = Obstacle(
+    "vLLM's loader for gpt-oss from Quark cannot fill a layerwise update",
+    "a direct update",
+    "set VLLM_RELOAD_MODE=direct",
 )
 _NO_ROOM = Obstacle(
     "the device has no memory for the new scales of a direct update",
@@ -82,6 +88,8 @@ def _begin_layerwise(stock: Function, model: Any, **options: Any) -> None:
     methods = _ours(model.modules()).values()
     for method in methods:
         _refuse_balanced(method)
+        if method.claimed.spec.interleaved and has_class(method, "quark"):
+            raise refusal(method.claimed.spec.name, _AROUND_LOADERS)
     for method in methods:
         method.claimed.suspend()
     stock(model, **options)
