@@ -4,6 +4,7 @@ Only a process that our own commands start, or that calls `install`, has them.
 """
 
 import sys
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 from unittest import mock
@@ -56,6 +57,21 @@ def _decode_attention(
         output[request] = torch.einsum("th,thd->hd", shares[: len(keys)], values)
 
 
+def _unwrap_collectives() -> None:
+    """Those of data-parallel attention are operators that SGLang registers only for a GPU."""
+    from sglang.srt.distributed import parallel_state
+
+    def through(method: str) -> Callable[..., None]:
+        def call(*tensors: torch.Tensor, group_name: str) -> None:
+            getattr(parallel_state._groups[group_name](), method)(*tensors)
+
+        return call
+
+    parallel_state.inplace_all_reduce = through("_all_reduce_in_place")
+    for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"):
+        setattr(parallel_state, f"reg_{name}", through(f"_{name}"))
+
+
 def install() -> None:
     from sglang.kernels.ops.attention import decode_attention
     from sglang.srt.layers import quantization
@@ -70,3 +86,4 @@ def install() -> None:
     model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
     decode_attention.decode_attention_fwd = _decode_attention
     _widen_dots()
+    _unwrap_collectives()

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from dsv41_moe.adapter.checkpoints import by_expert
 from dsv41_moe.adapter.engine import Weights
 from tests import oracle
+from tests.adapter.configs import QUANTIZATION
 
 _COMMON = {
     "dtype": "bfloat16",
@@ -24,20 +25,11 @@ _COMMON = {
     "tie_word_embeddings": False,
 }
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-_QUARK_FP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
 _PROJECTIONS, _NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
-def _compressed(*ignored):
-    weights = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
-    group = {"targets": ["Linear"], "weights": weights | {"symmetric": True, "dynamic": False}}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "mxfp4-pack-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group | {"input_activations": None}},
-        "ignore": ["re:.*lm_head", "re:.*self_attn.*", *ignored],
-    }
+def _compressed(*ignored, name="compressed-tensors"):
+    return QUANTIZATION[name] | {"ignore": ["re:.*lm_head", "re:.*self_attn.*", *ignored]}
 
 
 class Model(NamedTuple):
@@ -178,21 +170,12 @@ _GRANITE = _COMMON | {
     "num_experts_per_tok": 3,
     "intermediate_size": 64,
 }
-_QUARK = {
-    "quant_method": "quark",
-    "global_quant_config": {
-        "weight": _QUARK_FP4 | {"is_dynamic": False},
-        "input_tensors": _QUARK_FP4 | {"is_dynamic": True},
-    },
-    "layer_quant_config": {},
-    "layer_type_quant_config": {},
-    "exclude": ["lm_head", "re:.*self_attn.*", "re:.*mlp.gate$"],
-    "export": {"kv_cache_group": [], "pack_method": "reorder"},
-}
 
 _MLP, _PLAIN = "model.layers.0.mlp.experts.", ("weight", "weight_scale")
 QWEN = Model(_QWEN, (8, 128, 64), _MLP)
-QUARK = QWEN._replace(config=_QWEN | {"quantization_config": _QUARK}, names=_PLAIN)
+QUARK = QWEN._replace(
+    config=_QWEN | {"quantization_config": QUANTIZATION["quark-a4"]}, names=_PLAIN
+)
 MODELS = {
     "DeepSeek V4 Pro": Model(
         _V4_PRO,
@@ -214,6 +197,12 @@ MODELS = {
     ),
     "MiMo": Model(_MIMO, (256, 128, 32), _MLP, names=_PLAIN),
     "compressed-tensors Qwen3": QWEN,
+    **{
+        f"{name} Qwen3": QWEN._replace(
+            config=_QWEN | {"quantization_config": _compressed("re:.*mlp.gate$", name=name)}
+        )
+        for name in ("compressed-tensors-a8", "compressed-tensors-a4")
+    },
     "compressed-tensors Granite": Model(
         _GRANITE, (8, 128, 64), "model.layers.0.block_sparse_moe.experts."
     ),

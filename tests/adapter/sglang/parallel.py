@@ -39,23 +39,17 @@ def _gathered(layer, rank, mode):
     dp_attention.set_dp_buffer_len(sum(counts), counts[rank], padded, counts)
     own, everyones = models.inputs(SMALL_V4, layer, COUNTS[rank], seed=rank), []
     for part, padding in zip(own, (torch.nan, 0, torch.nan), strict=True):
-        local = torch.full((counts[rank], part.shape[1]), padding, dtype=torch.float32)
+        local = part.new_full((counts[rank], part.shape[1]), padding)
         local[: len(part)] = part
-        gathered = local.new_empty(sum(counts), part.shape[1])  # integers would need a GPU
+        gathered = local.new_empty(sum(counts), part.shape[1])
         dp_attention.dp_gather_replicate(gathered, local, batch)
-        everyones.append(gathered.to(part.dtype))
+        everyones.append(gathered)
     total = tensor_model_parallel_all_reduce(models.call(layer, *everyones))
     got = total.new_empty(counts[rank], total.shape[1])
     dp_attention.dp_scatter(got, total, batch)
     return models.error(got[: COUNTS[rank]], SMALL_V4, tensors, *own)
 
 
-def _all_gather(gathered, local, group_name):
-    """SGLang registers its operator only for GPUs."""
-    distributed.all_gather(list(gathered.chunk(2)), local)
-
-
-@mock.patch("sglang.srt.distributed.parallel_state.reg_all_gather_into_tensor", _all_gather)
 def _data_parallel(folder, rank, **flags):
     with models.scheduler(folder, rank, tp_size=2, attn_dp_size=2, **flags):
         layer = models.blocks_of(models.load(folder)[0])[0].experts
