@@ -10,6 +10,7 @@ from hypothesis import settings
 from dsv41_moe.adapter.cli.engines import driver
 from dsv41_moe.kernels.moe import has_kernels
 from dsv41_moe.kernels.moe.devices import lacks_fp8
+from tests.adapter import forked
 from tests.kernels.posing import pose
 from tests.paths import python_path
 
@@ -24,6 +25,7 @@ def pytest_configure():
     sys.path.append(startup := str(Path(__file__).with_name("startup")))
     os.environ["PYTHONPATH"] = python_path(behind=startup)
     pose()
+    forked.install()
 
 
 def pytest_collection_modifyitems(items):
