@@ -1,6 +1,7 @@
 """Checkpoints through vLLM's own arguments, loader and model, cut down to one expert block."""
 
 import os
+import traceback
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from unittest import mock
@@ -12,6 +13,7 @@ from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import get_model, utils
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
@@ -27,6 +29,7 @@ from tests import oracle
 from tests.adapter.vllm.checkpoints import CASES, MLP, UNSERVED
 
 ROWS = 24
+DROPS = {"up": f"{MLP}.2.up_proj.weight", "scale": f"{MLP}.5.up_proj.weight_scale"}
 _OLD, _NEW = "vllm.model_executor.models", "vllm.models"
 
 
@@ -162,13 +165,17 @@ def _error(model, config, tensors, activation):
     return oracle.error(got, wanted)
 
 
-def _serve(case, folder, ranks, expert_parallel, drop=None):
-    tensors = case.write(folder, 1 if expert_parallel else ranks, drop=drop)
-    with _configured(case, folder, ranks, expert_parallel) as config:
-        try:
-            model = get_model(vllm_config=config)
-        except Refusal as refusal:
-            return {"refusal": refusal.found}
+def _serve(case, folder, ranks, kind):
+    """`kind` is a parallelism, a tensor to leave out, or a way to reload other weights."""
+    shards, reloads = 1 if kind == "ep" else ranks, kind in ("direct", "layerwise")
+    tensors = case.write(folder, shards, drop=DROPS.get(kind))
+    if reloads:
+        case = case._replace(variables={"VLLM_RELOAD_MODE": kind})
+    with _configured(case, folder, ranks, kind == "ep") as config:
+        model = get_model(vllm_config=config)
+        if reloads:
+            tensors = case.write(folder / "later", shards, seed=1)
+            reload_weights(config, model, None, str(folder / "later"), True)
         (ours,) = audit.walk(model, strict=1)
         return {
             "error": _error(model, config, tensors, case.activation),
@@ -181,12 +188,17 @@ def _serve(case, folder, ranks, expert_parallel, drop=None):
 def run_checkpoints(folder, index, ranks, attempts):
     """By case and kind of attempt, what a rank made of it. The plugin must start turned off."""
     results, on_cpu = {}, current_platform.is_cpu()
-    drops = {"up": "up_proj.weight", "scale": "up_proj.weight_scale"}
 
     def attempt(name, kind):
-        drop = f"{MLP}.5.{drops[kind]}" if kind in drops else None
         place = folder / f"{index}-{name}-{kind}"
-        outcome = _serve((CASES | UNSERVED)[name], place, ranks, kind == "ep", drop)
+        try:
+            outcome = _serve((CASES | UNSERVED)[name], place, ranks, kind)
+        except Refusal as refusal:
+            outcome = {"refusal": refusal.found}
+        except Exception:
+            if ranks > 1:
+                raise
+            outcome = {"refusal": traceback.format_exc()}  # the other cases have their own say
         results[name, kind] = outcome | {"folder": str(place)}
 
     with standalone.rank(Rank(folder, index, ranks), ROWS):

@@ -121,9 +121,10 @@ class Case(NamedTuple):
 
 def _qwen3(name, named=_mxfp4, intermediate=192, **options):
     config = configs.QWEN3 if name is None else quantized(configs.QWEN3, name)
-    sizes = {"hidden_size": HIDDEN, "num_experts": 8, "num_experts_per_tok": 3}
+    experts = 4 if named in (_bf16, _fp8) else 8  # a CPU rounds slowly
+    sizes = {"hidden_size": HIDDEN, "num_experts": experts, "num_experts_per_tok": 3}
     config = changed(config, moe_intermediate_size=intermediate, **sizes)
-    return Case(config, 8, intermediate, named, **options)
+    return Case(config, experts, intermediate, named, **options)
 
 
 def _narrow(config, **more):

@@ -15,13 +15,20 @@ pytestmark = pytest.mark.vllm
 BOUNDS = {"fp8": 0.08, "bf16": 0.008}
 IN_FP8 = {"deepseek-v4-pro", "compressed-tensors-a8", "quark-gpt-oss", "online-a8"}
 WHOLE_EXPERTS = ("kimi-k3", "compressed-tensors", "quark", "online")
+RELOADED = [
+    (name, mode)
+    for name in ("compressed-tensors-a8", "quark", "online")
+    for mode in ("direct", "layerwise")
+]
+RELOADED.append(("quark-gpt-oss", "direct"))
 REFUSALS = {
     ("compressed-tensors", "scale"): "the up scales of 1 of its 8 experts, from expert 5",
     ("quark", "scale"): "the up scales of 1 of its 8 experts, from expert 5",
-    ("online", "up"): "the up scales of 1 of its 8 experts, from expert 5",
+    ("online", "up"): "the up scales of 1 of its 4 experts, from expert 2",
     ("online-gpt-oss", "tp"): "it is gpt-oss, in the format online",
     ("packed-gpt-oss", "tp"): "it is gpt-oss, in the format compressed-tensors",
     ("quark-gpt-oss", "ep"): "cannot deal out whole experts",
+    ("quark-gpt-oss", "layerwise"): "cannot fill a layerwise update",
     ("split-groups", "tp"): "2 ranks get 48 of",
 }
 DRIFTED = ("mimo", "compressed-tensors-a4", "inc", "quark", "online", "online-direct")
@@ -43,7 +50,7 @@ def _run(folder, ranks, attempts, **options):
 def two_ranks(tmp_path_factory):
     kinds = {"tp": CASES, "ep": WHOLE_EXPERTS, "drift": DRIFTED}
     attempts = [(name, kind) for kind, names in kinds.items() for name in names]
-    return _run(tmp_path_factory.mktemp("cpu"), 2, [*attempts, *REFUSALS])
+    return _run(tmp_path_factory.mktemp("cpu"), 2, [*attempts, *RELOADED, *REFUSALS])
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +87,11 @@ def test_ranks_can_hold_whole_experts(two_ranks, name):
     _assert_served(two_ranks, name, "ep")
 
 
+@pytest.mark.parametrize(("name", "mode"), RELOADED)
+def test_a_reload_gives_the_new_checkpoints_output(two_ranks, name, mode):
+    _assert_served(two_ranks, name, mode)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_a_checkpoint_is_served_on_the_tuned_kernels(one_gpu, name):
@@ -93,12 +105,12 @@ def test_the_older_release_has_other_classes_for_the_same_formats(tmp_path):
         _assert_served(ranks, name, "tp")
 
 
-@pytest.mark.parametrize(("name", "kind"), REFUSALS, ids=map("-".join, REFUSALS))
+@pytest.mark.parametrize(("name", "kind"), REFUSALS)
 def test_what_cannot_be_served_is_refused(two_ranks, name, kind):
     for refused in (rank[name, kind] for rank in two_ranks):
         assert refused["refusal"].startswith("layer model.layers.0.mlp.experts: ")
         assert REFUSALS[name, kind] in refused["refusal"]
-    if kind in ("tp", "ep"):  # the rest are in the weights
+    if kind in ("tp", "ep"):  # `plan` cannot know of the rest
         flags = "--tp=2", *(["--ep"] if kind == "ep" else [])
         assert REFUSALS[name, kind] in _plan(name, refused["folder"], *flags)["error"]
 
