@@ -46,3 +46,5 @@ class Defaults(NamedTuple):
     """Of the target, or of its DSpark draft if the last argument is true."""
     unserved: Callable[[str, Format, bool], Reason | None] = lambda *_: None
     """Of a `model_type` in one of the formats, under expert parallelism if the last is true."""
+    fp8_formats: tuple[Format, ...] = ("deepseek",)
+    """Those in which a checkpoint that asks for FP8 activations gets them."""

@@ -176,7 +176,10 @@ def read_model(model: str, engine: Defaults, launch: Launch) -> Model:
     sizes = {name: config.size(*keys) for name, keys in _SIZES.items()}
     gpt_oss = model_type == "gpt_oss"
     target = ExpertLayers(
-        **sizes, trained_with_fp8=fp8, pads_shards=gpt_oss or kind == "online", biased=gpt_oss
+        **sizes,
+        trained_with_fp8=fp8 and kind in engine.fp8_formats,
+        pads_shards=gpt_oss or kind == "online",
+        biased=gpt_oss,
     )
     if not config.size("dspark_block_size", "dspark_n_routed_experts", default=0):
         return Model(kind, target, None)

@@ -66,4 +66,5 @@ def _unserved(model_type: str, kind: Format, expert_parallel: bool) -> Reason | 
     return None
 
 
-DEFAULTS = Defaults("vLLM", get_args(Format), True, _limits, _unserved)
+_FP8: tuple[Format, ...] = "deepseek", "compressed-tensors", "quark"
+DEFAULTS = Defaults("vLLM", get_args(Format), True, _limits, _unserved, _FP8)

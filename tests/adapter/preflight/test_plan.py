@@ -136,7 +136,9 @@ def test_sglang_has_limits_formats_and_shards_of_its_own(model):
     assert "3 ranks get 2.66667 of 8 experts" in plan(GPT_OSS, "--tp=3", "--ep")["error"]
     assert "SGLang does not serve" in plan(GPT_OSS | {"model_type": "granitemoe"})["error"]
     mixed = {"quant_method": "fp8", "routed_experts_quant_method": "mxfp4"}
-    assert plan(GPT_OSS | {"quantization_config": mixed})["geometries"][0]["precision"] == "bf16"
+    assert (
+        plan(configs.QWEN3 | {"quantization_config": mixed})["geometries"][0]["precision"] == "bf16"
+    )
 
 
 def test_a_missing_config_is_named(tmp_path):
