@@ -1,14 +1,17 @@
 """The places where we hook SGLang's layers and models."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.layers.quantization.utils import is_layer_skipped
 from sglang.srt.runtime_context import get_parallel
 
+from dsv41_moe.adapter.drift.classes import has_class
 from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.patch import Function, Hooks
 from dsv41_moe.adapter.layer import Register, obstacles, refusal, was_declined
@@ -16,6 +19,7 @@ from dsv41_moe.adapter.sglang import audit, formats, parameters, translate, upda
 from dsv41_moe.adapter.sglang.calls import run_experts
 from dsv41_moe.adapter.sglang.method import Dsv41DeepEPMethod, Dsv41Method
 from dsv41_moe.adapter.sglang.target import LAYER, POOL, QUANTIZATION, RUNNER
+from dsv41_moe.kernels.refusal import Refusal
 
 _COMPRESSED = f"{QUANTIZATION}.compressed_tensors.compressed_tensors.CompressedTensorsConfig"
 
@@ -53,9 +57,17 @@ def _claim_fp8(register: Register, stock: Function, config: Any, layer: Any, pre
 
 
 def _claim_mxfp4(register: Register, stock: Function, config: Any, layer: Any, prefix: str) -> Any:
-    if not (isinstance(layer, FusedMoE) and config.is_checkpoint_mxfp4_serialized):
-        return stock(config, layer, prefix)
-    return _claim(register, layer, parameters.MXFP4) or stock(config, layer, prefix)
+    if isinstance(layer, FusedMoE) and config.is_checkpoint_mxfp4_serialized:
+        return _claim(register, layer, parameters.MXFP4) or stock(config, layer, prefix)
+    with suppress(NotImplementedError):  # SGLang's own failures here give no reason
+        method = stock(config, layer, prefix)
+        if method is not None or not isinstance(layer, LinearBase):
+            return method
+    raise Refusal(
+        f"layer {prefix}: SGLang's mxfp4 method, online or not, has no {type(layer).__name__}",
+        "gpt-oss, or a checkpoint in another MXFP4 format",
+        "serve this model in vLLM",
+    )
 
 
 def _claim_compressed(
@@ -83,9 +95,10 @@ def _after_building(
 ) -> None:
     try:
         stock(layer, *args, **kwargs)
-    except NotImplementedError:  # Quark's methods, for want of AMD's kernels
-        if formats.mxfp4_holder(layer) is not None:
-            audit.examine(translate.name_of(layer), layer, register.strict)
+    except RuntimeError as error:  # Quark's methods can fail first, for want of AMD's kernels
+        config = getattr(layer, "quant_config", None)
+        if register.strict and has_class(config, "quarkconfig") and formats.builds_mxfp4(config):
+            raise refusal(translate.name_of(layer), translate.foreign_format(config)) from error
         raise
     audit.examine(translate.name_of(layer), layer, register.strict)  # ahead of minutes of loading
 

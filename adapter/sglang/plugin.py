@@ -33,11 +33,13 @@ def watch() -> "Startup":
     """Check SGLang and patch it ahead of its first expert layer, or its first use of the pool."""
     from dsv41_moe.adapter.drift.startup import Startup
     from dsv41_moe.adapter.sglang import formats
-    from dsv41_moe.adapter.sglang.target import LAYER, POOL, RUNNER, SGLANG
+    from dsv41_moe.adapter.sglang.target import LAYER, POOL, QUANTIZATION, RUNNER, SGLANG
 
     startup = Startup(SGLANG, formats.holds_mxfp4)
     startup.guard(LAYER, "FusedMoE.__init__", formats.builds_mxfp4)
     startup.guard(POOL, "FusedOpPool.get_fused_func", formats.is_mxfp4_entry)
+    # SGLang fails with no reason at the first dense layer that is given to this method.
+    startup.guard(f"{QUANTIZATION}.mxfp4", "Mxfp4Config.get_quant_method", lambda *_, **__: False)
     # A model with no expert layer is audited too.
     audit = "ModelRunner.maybe_precompile_model_kernels_after_loading"
     startup.guard(RUNNER, audit, lambda _: False)

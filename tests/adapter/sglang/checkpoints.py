@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from dsv41_moe.adapter.checkpoints import by_expert
 from dsv41_moe.adapter.engine import Weights
 from tests import oracle
-from tests.adapter.configs import QUANTIZATION
+from tests.adapter.configs import QUANTIZATION, quantized
 
 _COMMON = {
     "dtype": "bfloat16",
@@ -173,9 +173,10 @@ _GRANITE = _COMMON | {
 
 _MLP, _PLAIN = "model.layers.0.mlp.experts.", ("weight", "weight_scale")
 QWEN = Model(_QWEN, (8, 128, 64), _MLP)
-QUARK = QWEN._replace(
-    config=_QWEN | {"quantization_config": QUANTIZATION["quark-a4"]}, names=_PLAIN
-)
+REFUSED = {
+    name: QWEN._replace(config=quantized(_QWEN, name), names=_PLAIN)
+    for name in ("quark", "quark-a8", "quark-a4", "mxfp4")
+}
 MODELS = {
     "DeepSeek V4 Pro": Model(
         _V4_PRO,

@@ -15,7 +15,6 @@ from sglang.srt.layers.dp_attention import initialize_dp_attention
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import MoeRunnerBackend, initialize_moe_config
-from sglang.srt.layers.quantization.quark.quark import QuarkConfig
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_loader.loader import get_model_loader
 from sglang.srt.models import kimi_k3
@@ -25,7 +24,7 @@ from transformers import AutoConfig, PretrainedConfig
 from dsv41_moe.adapter.sglang import audit, cpu, formats
 from dsv41_moe.kernels.refusal import Refusal
 from tests import oracle
-from tests.adapter.sglang.checkpoints import MODELS, QUARK, QWEN
+from tests.adapter.sglang.checkpoints import MODELS, QWEN, REFUSED
 from tests.adapter.sglang.ranks import DEVICE, ROWS
 
 
@@ -83,9 +82,9 @@ def scheduler(folder, number=0, **flags):
         yield
 
 
-def load(folder):
+def load(folder, **options):
     """The model and its configuration. Outside the experts, a block has seeded weights."""
-    config = ModelConfig(str(folder))
+    config = ModelConfig(str(folder), **options)
     loader = get_model_loader(LoadConfig(), config)
     model = loader.load_model(model_config=config, device_config=DeviceConfig(DEVICE))
     torch.manual_seed(0)
@@ -138,10 +137,10 @@ def _served(kind, model):
     return errors, report.precision, formats.builds_mxfp4(block.experts.quant_config)
 
 
-def _refusal(kind, folder):
+def _refusal(kind, folder, **options):
     with pytest.raises(Refusal) as caught:
-        load(kind.write(folder, kind.tensors()))
-    return caught.value
+        load(kind.write(folder, kind.tensors()), **options)
+    return caught.value.found
 
 
 def _kimi_on_blackwell(folder):
@@ -160,16 +159,17 @@ def _kimi_on_blackwell(folder):
 
 def run_models(folder):
     """All the models are loaded, side by side in this process, before any of them runs."""
+    misnamed = MODELS["Kimi K3"]._replace(names=("codes", "weight_scale"))
+    unquantized = QWEN._replace(config=QWEN.config | {"quantization_config": None})
     with scheduler(QWEN.write(folder / "first", QWEN.tensors())):
+        found = {name: _refusal(kind, folder / name) for name, kind in REFUSED.items()}
         models = {
             name: load(kind.write(folder / name, kind.tensors()))[0]
             for name, kind in MODELS.items()
         }
-        quark = QuarkConfig(QUARK.config["quantization_config"] | {"packed_modules_mapping": {}})
-        return {name: _served(MODELS[name], model) for name, model in models.items()} | {
-            "quark": (_refusal(QUARK, folder / "quark"), formats.builds_mxfp4(quark)),
-            "misnamed": _refusal(
-                MODELS["Kimi K3"]._replace(names=("codes", "weight_scale")), folder / "misnamed"
-            ),
+        found |= {name: _served(MODELS[name], model) for name, model in models.items()}
+        return found | {
+            "online": _refusal(unquantized, folder / "online", quantization="mxfp4"),
+            "misnamed": _refusal(misnamed, folder / "misnamed"),
             "blackwell": _kimi_on_blackwell(folder / "Kimi K3"),
         }

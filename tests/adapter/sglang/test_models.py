@@ -51,15 +51,22 @@ def test_a_checkpoint_is_served_beside_the_others_through_its_models_own_code(re
     assert known_by_names
 
 
-def test_a_quark_checkpoint_is_refused_by_name(result):
-    refusal, known_by_names = result("models:run_models")["quark"]
-    assert "layer model.layers.0.mlp.experts: " in refusal.found
-    assert "Quark's only on AMD GPUs" in refusal.found
-    assert known_by_names
+@pytest.mark.parametrize("name", ["quark", "quark-a8", "quark-a4"])
+def test_a_quark_checkpoint_is_refused_by_name(result, name):
+    found = result("models:run_models")[name]
+    assert found.startswith("layer model.layers.0.mlp.experts: ")
+    assert "Quark's only on AMD GPUs" in found
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "online"])
+def test_the_mxfp4_method_is_refused_by_name_at_a_models_first_dense_layer(result, name):
+    found = result("models:run_models")[name]
+    assert found.startswith("layer model.")
+    assert "SGLang's mxfp4 method, online or not, has no " in found
 
 
 def test_codes_that_a_loader_drops_are_refused_although_their_scales_came(result):
-    assert "gate weights of 896 of its 896" in result("models:run_models")["misnamed"].found
+    assert "gate weights of 896 of its 896" in result("models:run_models")["misnamed"]
 
 
 def test_kimi_leaves_the_sum_to_our_kernels_where_it_would_defer_it(result):
