@@ -9,7 +9,7 @@ from itertools import groupby
 
 import msgspec
 
-from dsv41_moe.kernels.plans import PLAN_NAMES
+from dsv41_moe.kernels.plans import PLANS
 
 MAX_SIZE = 1 << 20
 MAX_ENTRIES = 4096
@@ -18,7 +18,7 @@ BUILT_IN = "heur"
 SIZES = f"up to {MAX_ENTRIES} sizes from 1 to {MAX_SIZE}, written as 1-8,10,12"
 TABLE = (
     f"up to {MAX_ENTRIES} entries lo-hi=plan, lo-hi@kN=plan or n=plan, with commas between them; "
-    f"the plans are {', '.join(PLAN_NAMES)} and {BUILT_IN}"
+    f"the plans are {', '.join(PLANS)} and {BUILT_IN}"
 )
 
 _NUMBER = r"(0|[1-9][0-9]{0,17})"  # with no leading zero, so that 4,096 is not two sizes
@@ -69,7 +69,7 @@ def parse_table(text: str) -> tuple[Override, ...]:
     for entry in _entries(text):
         if not (match := re.fullmatch(rf"{_RANGE}(?:@k([1-9][0-9]?))?=(.+)", entry.lower())):
             raise ValueError(f"{entry!r} has a field missing or malformed")
-        if match[4] not in (*PLAN_NAMES, BUILT_IN):
+        if match[4] not in (*PLANS, BUILT_IN):
             raise ValueError(f"{entry!r} names an unknown plan")
         top_k = int(match[3]) if match[3] else None
         table.append(Override(*_bounds(entry, match), match[4], top_k))

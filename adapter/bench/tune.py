@@ -82,6 +82,7 @@ def entrants(
         shape = shapes.parse_shape(name)
         layer = shipped.served_layer(
             shapes.geometry_of(shape, settings),
+            settings,
             biased=shape.family == "gpt-oss",
             mapped=shape.shares > 1,
         )

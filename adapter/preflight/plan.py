@@ -57,7 +57,7 @@ def rank_layers(deployment: Deployment, settings: Settings) -> Iterator[RankLaye
         precision = settings.first_precision(layers.trained_with_fp8)
         for own in layers.shards(launch, engine):
             geometry = Geometry(own.experts, own.hidden, own.intermediate, own.top_k, precision)
-            layer = shipped.served_layer(geometry, biased=layers.biased, mapped=mapped)
+            layer = shipped.served_layer(geometry, settings, biased=layers.biased, mapped=mapped)
             yield RankLayer(role, layer, layers.experts, limits)
 
 

@@ -10,12 +10,12 @@ from dsv41_moe.adapter import workload
 from dsv41_moe.adapter.engine import Engine, LayerShape, LoadedLayer, Rank, Routed, Weights
 from dsv41_moe.adapter.notation import Override
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.kernels.plans import GROUP, PLAN_NAMES
+from dsv41_moe.kernels.plans import GROUP, PLANS
 
 BOUNDS = {"fp8": 0.08, "bf16": 0.01}
 """Rounding stays under these. A misplaced projection, shard or expert is several times them."""
 _ROWS = 300
-_PLAN_ROWS = {name: 40 + index for index, name in enumerate(PLAN_NAMES)}
+_PLAN_ROWS = {name: 40 + index for index, name in enumerate(PLANS)}
 
 
 class Probe(msgspec.Struct, frozen=True):

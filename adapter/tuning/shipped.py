@@ -12,7 +12,8 @@ import msgspec
 
 from dsv41_moe.adapter.files import read_json
 from dsv41_moe.adapter.notation import Override
-from dsv41_moe.kernels.plans import PLAN_NAMES, Family, Geometry
+from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.kernels.plans import PLANS, Family, Geometry
 from dsv41_moe.kernels.refusal import Refusal
 
 logger = logging.getLogger(__name__)
@@ -59,16 +60,17 @@ class _Table(msgspec.Struct, frozen=True):
     plans: list[Override]
 
 
-def served_layer(geometry: Geometry, *, biased: bool, mapped: bool) -> Layer:
-    """With the types that both engines give biases and an expert map."""
+def served_layer(geometry: Geometry, settings: Settings, *, biased: bool, mapped: bool) -> Layer:
+    """With the types that both engines give biases and an expert map, on the usual GPU."""
     bias = "torch.bfloat16" if biased else ""
-    return Layer(geometry, bias, bias, "torch.int32" if mapped else "")
+    family: Family = "mma" if settings.backend == "mma" else "hopper"
+    return Layer(geometry, bias, bias, "torch.int32" if mapped else "", family)
 
 
 def read(path: Path) -> tuple[Match, list[Override]]:
     required, remedy = "a tuned table for these kernels", "write it again with `dsv41-moe tune`"
     found = read_json(path, _Table, required, remedy)
-    if unknown := {entry.plan for entry in found.plans}.difference(PLAN_NAMES):
+    if unknown := {entry.plan for entry in found.plans}.difference(PLANS):
         raise Refusal(f"{path} names the unknown plan {min(unknown)}", required, remedy)
     return found.key, found.plans
 

@@ -19,7 +19,7 @@ from dsv41_moe.adapter.notation import Override
 from dsv41_moe.adapter.tuning import shipped
 from dsv41_moe.kernels.moe import Experts, LayerKey, Refusal
 from dsv41_moe.kernels.moe.devices import gpu_of
-from dsv41_moe.kernels.plans import PLAN_NAMES, Gpu
+from dsv41_moe.kernels.plans import PLANS, Gpu
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def stored_table(key: TableKey) -> list[Override]:
     except Refusal as refusal:
         problem = refusal.found
     else:
-        if table.key == key and all(entry.plan in PLAN_NAMES for entry in table.plans):
+        if table.key == key and all(entry.plan in PLANS for entry in table.plans):
             return table.plans
         problem = f"{path} is for other kernels or another layer"
     logger.warning("dsv41-moe: ignoring a tuned table, since %s.", problem)

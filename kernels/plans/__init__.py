@@ -1,7 +1,6 @@
 """Plans, launch limits and scratch sizes: plain arithmetic, with no torch or Triton."""
 
 from dsv41_moe.kernels.plans.choice import (
-    PLAN_NAMES,
     PLANS,
     Plan,
     choose_plan,
@@ -23,7 +22,6 @@ __all__ = [
     "GROUP",
     "PANEL",
     "PLANS",
-    "PLAN_NAMES",
     "ROUTE_SHARES",
     "TILINGS",
     "Family",

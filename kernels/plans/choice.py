@@ -44,7 +44,6 @@ class Plan:
 _TOKENS = {"t1a": 1, "t1b": 1, "t8a": 8, "t8b": 8, "t16": 16, "t32": 32, "t64": 64, "t128": 128}
 PLANS = {name: Plan(name, tokens) for name, tokens in _TOKENS.items()}
 """Each can run any layer. `tilings.TILINGS` says how."""
-PLAN_NAMES = tuple(PLANS)
 
 # The most that each plan is chosen for, as the mean number of tokens for an expert. Tiles are
 # far wider than that, since routing is skewed. A plan that is not here needs a table.

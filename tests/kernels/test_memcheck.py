@@ -15,7 +15,7 @@ from dsv41_moe.adapter.layer import Runtime
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.kernels.moe import Workspace
 from dsv41_moe.kernels.moe.call import Batch
-from dsv41_moe.kernels.plans import PLAN_NAMES, PLANS, scratch_bytes
+from dsv41_moe.kernels.plans import PLANS, scratch_bytes
 from tests import oracle
 from tests.kernels.helpers import convert
 from tests.kernels.posing import pose
@@ -74,7 +74,7 @@ def test_no_kernel_touches_memory_out_of_bounds(precision):
     result = memcheck(precision)
     print(result.stdout)
     assert result.returncode == 0, result.stdout
-    assert f"{len(PLAN_NAMES) * 2 * (1 + 43 + 343)} rows, fault 1" in result.stdout
+    assert f"{len(PLANS) * 2 * (1 + 43 + 343)} rows, fault 1" in result.stdout
     assert "ERROR SUMMARY: 0 errors" in result.stdout
 
 

@@ -18,7 +18,6 @@ _REGISTER_FILE = 512
 _SHARED_BYTES_SPARE = 2 << 10
 """Of a program: the driver's kilobyte, the barriers and alignment."""
 _BOOKKEEPING_REGISTERS = 24
-_MOST_REGISTERS = 248
 
 
 @dataclass(frozen=True)
@@ -87,24 +86,22 @@ def constants(items: Iterable[tuple[str, int]]) -> Shape:
     return Shape(**{name: gl.constexpr(size) for name, size in items})
 
 
-def _registers(tiling: Tiling, tokens: int, bits: int, *, wgmma: bool) -> tuple[int, int]:
-    """Of a consumer's thread, and of a loader's."""
+def _registers(tiling: Tiling, tokens: int, bits: int) -> tuple[int, int]:
+    """Of a consumer's thread and of a loader's, under wgmma."""
     warpgroups = tiling.consumers + 1
-    even = min(_REGISTER_FILE // tiling.resident // warpgroups // 8 * 8, _MOST_REGISTERS)
-    if not wgmma:
-        return even, even
+    allowed = _REGISTER_FILE // tiling.resident // warpgroups // 8 * 8 * warpgroups
     loader = 72 if tokens == 128 else 56 if tokens == 64 or (tokens, bits) == (1, 8) else 40
     wanted = ceil_div(tiling.share * tokens, 16) * 8 + 48 + max(32, tiling.piece * bits)
-    return min((even * warpgroups - loader) // tiling.consumers // 8 * 8, wanted), loader
+    return min((allowed - loader) // tiling.consumers // 8 * 8, wanted), loader
 
 
 def describe(layer: PackedLayer, gpu: Gpu, tiling: Tiling, most: int, *, gated: bool) -> Shape:
     """For tiles of at `most` this many tokens."""
-    geometry, wgmma = layer.geometry, layer.family == "hopper"
+    geometry = layer.geometry
     widths = geometry.hidden, geometry.intermediate
     inputs, outputs = widths if gated else reversed(widths)
     bits = 8 if geometry.precision == "fp8" else 16
-    registers, loader = _registers(tiling, most, bits, wgmma=wgmma)
+    registers, loader = _registers(tiling, most, bits)
     sort, narrowest, tokens = most > 1, min(tile_widths(most)), max(tile_widths(most))
     quantizes = bits == 8 and not sort
     all_panels = when_activated(geometry) if gated else ceil_div(outputs, PANEL)
@@ -124,7 +121,7 @@ def describe(layer: PackedLayer, gpu: Gpu, tiling: Tiling, most: int, *, gated: 
         stages -= stages % steps
 
     return Shape(
-        wgmma=wgmma,
+        wgmma=layer.family == "hopper",
         gated=gated,
         biased=(layer.gate_up if gated else layer.down).bias is not None,
         sorted=sort,

@@ -22,14 +22,14 @@ from dsv41_moe.adapter.settings import Settings, read_settings
 from dsv41_moe.adapter.tuning import shipped, tables, timing
 from dsv41_moe.adapter.tuning.shapes import parse_shape
 from dsv41_moe.kernels.moe import Experts, Refusal, devices
-from dsv41_moe.kernels.plans import PLAN_NAMES, Geometry, Gpu, choose_plan
+from dsv41_moe.kernels.plans import Geometry, Gpu, choose_plan
 from tests.adapter import configs
 from tests.adapter.bench.on_a_cpu import as_if_on_a_gpu
 from tests.adapter.cli.command import run, run_json
 from tests.adapter.layer.test_life import SPEC
 
 SHAPE, GEOMETRY = "8x64x32@k2", Geometry(8, 64, 32, 2, "fp8")
-FAST = PLAN_NAMES[-1]
+FAST = "t128"
 """The widest plan is in every heat, and is the built-in choice in none of these."""
 H100, A100, SPARK = Gpu((9, 0), 132), Gpu((8, 0), 108), Gpu((12, 1), 48)
 SERVED = (
@@ -281,7 +281,7 @@ def test_a_servers_layer_runs_the_plans_that_were_tuned(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (layer,) = tuned("--shape=32x1024x512@k4")
     table = json.loads(Path(layer.path).read_text())
-    table["plans"] = [{"first": 1, "last": 6, "plan": PLAN_NAMES[-1]}]
+    table["plans"] = [{"first": 1, "last": 6, "plan": FAST}]
     Path(layer.path).write_text(json.dumps(table))
     sizes = {"experts": 32, "routed_experts": 32, "hidden": 1024, "intermediate": 512, "top_k": 4}
     spec = replace(SPEC, **sizes, device=torch.device("cuda"), limits=Limits(6))
@@ -289,7 +289,7 @@ def test_a_servers_layer_runs_the_plans_that_were_tuned(tmp_path, monkeypatch):
     served.convert(
         workload.make_weights(parse_shape("32x1024x512@k4"), "cuda")[:4], (None, None), None, bool
     )
-    assert served.converted().plan.table() == f"1-6={PLAN_NAMES[-1]}"
+    assert served.converted().plan.table() == f"1-6={FAST}"
 
 
 @pytest.mark.parametrize("name", workload.SHAPES)

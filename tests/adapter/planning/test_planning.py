@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from dsv41_moe.adapter.notation import Override, parse_sizes, parse_table
 from dsv41_moe.adapter.planning import LADDER, Decode, Limits, fit, plan_layer, ungraphed_batches
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.kernels.plans import PLAN_NAMES, Geometry, choose_plan, launch_limit, scratch_bytes
+from dsv41_moe.kernels.plans import PLANS, Geometry, choose_plan, launch_limit, scratch_bytes
 from dsv41_moe.kernels.refusal import Refusal
 
 V41 = Geometry(384, 5120, 576, 6, "fp8")
@@ -120,7 +120,7 @@ entries = st.builds(
     lambda first, span, plan, top_k: Override(first, first + span, plan, top_k),
     st.integers(0, 320),
     st.integers(0, 80),
-    st.sampled_from([*PLAN_NAMES, "heur"]),
+    st.sampled_from([*PLANS, "heur"]),
     st.sampled_from([None, 3, 6]),
 )
 
