@@ -20,10 +20,12 @@ from dsv41_moe.adapter.planning import Limits, plan_layer
 from dsv41_moe.adapter.preflight.plan import Deployment, rank_layers
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.tuning import race, shapes, shipped, tables
-from dsv41_moe.adapter.tuning.admission import is_proven
+from dsv41_moe.adapter.tuning.admission import needs_admission
 from dsv41_moe.kernels.moe import Experts, Refusal, Workspace
 from dsv41_moe.kernels.moe.devices import gpu_of
 
+_FOR_ADMISSION = "v41-tp8"
+"""The smallest named shape, for a GPU that is to be admitted with no model at hand."""
 Watch = Callable[[str, int, Iterable[race.Heat]], Iterable[race.Heat]]
 """Passes on a layer's heats, given its name and their number."""
 
@@ -78,6 +80,8 @@ def entrants(
     """A model's layers, and then the named shapes. A layer that comes twice is raced once."""
     settings = shapes.on_this_gpu(settings)
     found = [Entrant(*each) for each in rank_layers(deployment, settings)] if deployment else []
+    if not (found or names) and needs_admission(gpu_of(torch.device("cuda"))):
+        names = [_FOR_ADMISSION]
     for name in names:
         shape = shapes.parse_shape(name)
         layer = shipped.served_layer(
@@ -155,7 +159,7 @@ def _beside_stock(layers: Sequence[Entrant], job: Job) -> BenchResult | str:
 def run_tune(layers: Sequence[Entrant], job: Job) -> TuneResult:
     """Write each table to the user's cache or, under a name fit for shipping, to `job.out`.
 
-    Kernels that are not the project's proven ones are tested first, and timed beside stock last.
+    The mma family is tested first, and timed beside stock last.
     """
     shapes.require_gpu(job.settings)
     for entrant in layers:
@@ -166,7 +170,7 @@ def run_tune(layers: Sequence[Entrant], job: Job) -> TuneResult:
         TemporaryFile(dir=folder).close()
     except OSError as error:
         raise _unwritable(folder, error) from None
-    proven = is_proven(gpu_of(torch.device(job.device))) and job.settings.backend != "mma"
-    passed = [] if proven else _examine(job)
+    examined = needs_admission(gpu_of(torch.device(job.device))) or job.settings.backend == "mma"
+    passed = _examine(job) if examined else []
     tuned = [_tune(entrant, job, passed) for entrant in layers]
-    return TuneResult(True, tuned, passed, None if proven else _beside_stock(layers, job))
+    return TuneResult(True, tuned, passed, _beside_stock(layers, job) if examined else None)

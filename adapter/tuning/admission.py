@@ -8,13 +8,13 @@ from dsv41_moe.kernels.plans.gpus import HOPPER
 from dsv41_moe.kernels.refusal import Refusal
 
 
-def is_proven(gpu: Gpu) -> bool:
-    return gpu.capability == HOPPER
+def needs_admission(gpu: Gpu) -> bool:
+    return bool(gpu.families) and gpu.capability != HOPPER
 
 
 def is_admitted(gpu: Gpu) -> bool:
     """Any layer's table will do, if these very kernels passed the exam on such a GPU."""
-    if is_proven(gpu):
+    if not needs_admission(gpu):
         return True
     wanted = tables.machine(gpu)
     for path in tables.table_folder().glob("*.json"):

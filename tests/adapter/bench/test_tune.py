@@ -173,6 +173,9 @@ def test_a_gpu_that_we_have_not_run_on_is_refused_until_tune_admits_it(gpu, prec
     with a_cpu_as(gpu):
         with pytest.raises(Refusal, match="Remedy: run `dsv41-moe tune MODEL` on it"):
             claimed()
+        assert [entrant.name for entrant in tune.entrants(None, (), None, Settings())] == [
+            "v41-tp8"
+        ]
         result = run_json("tune", f"--shape={SHAPE}", "--max-tokens=1")
         assert [name.split(":")[0] for name in result["passed"]] == [
             precision for precision in precisions for _ in range(len(exam.TESTS) + 1)
