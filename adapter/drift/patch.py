@@ -1,5 +1,6 @@
 """Hooks around an engine's functions: checked first, applied as a whole, and undone at will."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -35,6 +36,15 @@ class Around:
         return self if instance is None else MethodType(self, instance)
 
 
+def _drop_copies(base: type, name: str, method: Function) -> None:
+    """Ray wraps each method that an actor's class inherits, and such a copy would hide a hook."""
+    subclass: type
+    for subclass in base.__subclasses__():
+        if name in vars(subclass) and inspect.unwrap(vars(subclass)[name]) is method:
+            delattr(subclass, name)
+        _drop_copies(subclass, name, method)
+
+
 def _around(symbol: str, hook: Function) -> AbstractContextManager[object]:
     """A `module:name` is found even while the module's import has yet to return."""
     module, colon, path = symbol.partition(":")
@@ -42,6 +52,8 @@ def _around(symbol: str, hook: Function) -> AbstractContextManager[object]:
         return mock.patch(symbol, Around(resolve_name(symbol), hook))
     *owners, name = path.split(".")
     owner = reduce(getattr, owners, sys.modules[module])
+    if isinstance(owner, type):
+        _drop_copies(owner, name, inspect.unwrap(getattr(owner, name)))
     return mock.patch.object(owner, name, Around(getattr(owner, name), hook))
 
 

@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+from functools import wraps
 
 import pytest
 
 from dsv41_moe.adapter.drift.actors import require_variables_from_driver, variables_for_actors
+from dsv41_moe.adapter.drift.patch import _around
 from dsv41_moe.kernels.refusal import Refusal
 
 _CORE = """
@@ -34,3 +36,23 @@ def test_an_actor_can_tell_whether_its_driver_has_the_plugin(monkeypatch):
 def test_a_worker_that_lacks_the_plugin_can_still_say_so():
     call = subprocess.check_output([sys.executable, "-c", _CORE], text=True).split()[-1]
     assert subprocess.check_output([sys.executable, "-c", _WORKER, call]) == b"False\n"
+
+
+class Core:
+    def step(self):
+        return "stock"
+
+
+def test_a_hook_reaches_an_actor_whose_class_has_a_copy_of_the_method():
+    class Own(Core):
+        def step(self):
+            return "own"
+
+    class Middle(Core):
+        pass
+
+    class Actor(Middle):
+        step = wraps(Core.step)(lambda self, stock=Core.step: stock(self))
+
+    with _around(f"{__name__}:Core.step", lambda stock, self: f"hooked {stock(self)}"):
+        assert (Actor().step(), Own().step()) == ("hooked stock", "own")
