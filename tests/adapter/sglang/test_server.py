@@ -3,7 +3,6 @@
 import re
 import time
 from functools import partial
-from urllib.error import HTTPError
 
 import pytest
 
@@ -12,6 +11,7 @@ from dsv41_moe.adapter.status.metrics import MIRROR_SECONDS
 from tests.adapter import configs, sources, tapes
 from tests.adapter.server import assert_stops_on_a_fault, shown_layers
 from tests.adapter.sglang.server import PROBE, serve
+from tests.adapter.sglang.updating import assert_updates_and_goes_back
 
 pytestmark = pytest.mark.sglang
 
@@ -49,11 +49,7 @@ def test_prefill_and_decode_run_on_our_backend_and_an_update_is_refused(device, 
         answers = generate(server, *LENGTHS[device])
         found = state(server)
         tapes.assert_counted(shown, settled(server), found["tapes"])
-        before = generate(server, 5)
-        with pytest.raises(HTTPError) as update:
-            server.request("/update_weights_from_disk", {"model_path": str(tmp_path)}, **ADMIN)
-        assert b"its weights are being loaded a second time" in update.value.read()
-        assert generate(server, 5) == before
+        assert_updates_and_goes_back(server, tmp_path, config, ADMIN)
         assert_stops_on_a_fault(server, found["ledger"], partial(generate, server, 5))
     log, layers = server.log.read_text(), config["num_hidden_layers"]
     print(*re.findall(r"dsv41-moe: .*", log), *found["tapes"], sep="\n")
