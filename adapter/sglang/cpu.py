@@ -57,6 +57,16 @@ def _decode_attention(
         output[request] = torch.einsum("th,thd->hd", shares[: len(keys)], values)
 
 
+def _scatter_sums(
+    group: Any, rows: torch.Tensor, output: torch.Tensor | None = None, sizes: Any = None
+) -> torch.Tensor:
+    """SGLang's own needs NCCL."""
+    whole = rows.clone()
+    torch.distributed.all_reduce(whole, group=group.cpu_group)
+    own: torch.Tensor = whole.split(sizes or len(rows) // group.world_size)[group.rank_in_group]
+    return own if output is None else output.copy_(own)
+
+
 def _unwrap_collectives() -> None:
     """Those of data-parallel attention are operators that SGLang registers only for a GPU."""
     from sglang.srt.distributed import parallel_state
@@ -67,6 +77,7 @@ def _unwrap_collectives() -> None:
 
         return call
 
+    parallel_state.GroupCoordinator.reduce_scatterv = _scatter_sums
     parallel_state.inplace_all_reduce = through("_all_reduce_in_place")
     for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single"):
         setattr(parallel_state, f"reg_{name}", through(f"_{name}"))

@@ -56,9 +56,9 @@ def _wait(store: Any, key: str) -> None:
     while True:
         try:
             store.wait([key], _LONGEST_WAIT)
-        except distributed.DistStoreError:  # type: ignore[attr-defined]
+        except distributed.DistStoreError:
             continue
-        except distributed.DistNetworkError:  # type: ignore[attr-defined]
+        except distributed.DistNetworkError:
             os._exit(0)  # the store has ended with the server
         return
 

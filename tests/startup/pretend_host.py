@@ -57,6 +57,18 @@ def _give_ray_a_device():
     sys.modules["vllm.platforms.cpu"].CpuPlatform.ray_device_key = "GPU"
 
 
+def _share_a_numa_node():
+    """vLLM takes the number of the GPU that Ray gave a CPU worker for that of a NUMA node."""
+    resources = sys.modules["vllm.utils.cpu_resource_utils"]
+    nodes = resources.get_worker_memory_nodes
+    resources.get_worker_memory_nodes = lambda _: nodes(None)
+
+
+def _share_ports():
+    """Each of SGLang's nodes waits for the ports that only its first one binds to be free."""
+    sys.modules["sglang.srt.utils.network"].wait_port_available = lambda *_, **__: True
+
+
 def _stand_in_for_sglang():
     """Ray's actors load no plugin, so the tests' own cannot do this."""
     import torch
@@ -70,6 +82,8 @@ def _stand_in_for_sglang():
 after_import("dsv41_moe.adapter.status.ledger", _part_ledgers)
 after_import("dsv41_moe.adapter.layer.life", _spoil_ids)
 after_import("vllm.platforms.cpu", _give_ray_a_device)
+after_import("sglang.srt.utils.network", _share_ports)
 if _IN_RAY:
     after_import("torch", lambda: os.environ.update(CUDA_VISIBLE_DEVICES=""))
+    after_import("vllm.utils.cpu_resource_utils", _share_a_numa_node)
     after_import("sglang.srt.managers.scheduler", _stand_in_for_sglang)

@@ -14,6 +14,7 @@ if __name__ == "__main__":
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # one node, at the loopback address
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_DEDUP_LOGS": "0",
+        "RAY_worker_niceness": "0",
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
@@ -36,4 +37,5 @@ if __name__ == "__main__":
             _temp_dir=folder,
         )
     os.environ |= ours | {"RAY_ADDRESS": started.address_info["gcs_address"]}
+    sys.excepthook = sys.__excepthook__  # Ray's waits for a Ray that a failed SGLang has ended
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -31,16 +31,16 @@ LAYOUTS = {
     "sglang-dp": Layout(
         "sglang", f"{SGLANG_NODES} --tp-size=2 --attn-dp-size=2 --ep-size=2", SGLANG_OWN, SHARDS
     ),
-    "sglang-tp": Layout("sglang", f"{SGLANG_NODES} --tp-size=2", SGLANG_OWN, SHARDS),
     "sglang-pp": Layout("sglang", f"{SGLANG_NODES} {SGLANG_PP}", SGLANG_OWN, STAGES),
     "sglang-ray-pp": Layout("sglang", f"--use-ray {SGLANG_PP}", ("",), STAGES, True),
+    "sglang-replicas": Layout("sglang", "--dp-size=2", ("",), SHARDS),
 }
-ALWAYS = ("vllm-ray-pp", "sglang-ray-pp")
+ALWAYS = ("vllm-ray-dp", "sglang-ray-pp")
 
 
 def case(name, always=ALWAYS):
     skipped = name not in always and not os.environ.get("EVERY_LAYOUT")
-    dear = pytest.mark.skipif(skipped, reason="a minute each: set EVERY_LAYOUT=1")
+    dear = pytest.mark.skipif(skipped, reason="two minutes of CPU time: set EVERY_LAYOUT=1")
     return pytest.param(
         LAYOUTS[name], id=name, marks=[getattr(pytest.mark, LAYOUTS[name].engine), dear]
     )
@@ -76,6 +76,7 @@ def test_hosts_give_one_ranks_tokens_show_every_rank_and_stop_on_a_far_fault(
     layout, tiny, tmp_path
 ):
     count = len(tiny.expected_tokens)
+    apart = int("--dp-size" in layout.flags)  # rank 1 is then rank 0 of a world of its own
     with launch(layout, tiny.folder, tmp_path) as nodes:
         head = nodes[0]
         assert head.started(), logs(nodes)
@@ -88,12 +89,12 @@ def test_hosts_give_one_ranks_tokens_show_every_rank_and_stop_on_a_far_fault(
         numbers = {rank: [int(name.split(".")[2]) for name in names[rank]] for rank in names}
         assert numbers == dict(enumerate(layout.layers))
         before = shown(head, "calls")[1][-1]
-        generate(head, layout.engine, [2], 1)
+        generate(head, layout.engine, [2], 1, apart)
         assert comes_true(lambda: shown(head, "calls")[1][-1] > before)
 
-        (tmp_path / "fault").write_text(f"1 {names[1][-1]}")
+        (tmp_path / "fault").write_text(f"{1 - apart} {names[1][-1]}")
         with pytest.raises(HTTPError) as failure:
-            generate(head, layout.engine, [2], 1)
+            generate(head, layout.engine, [2], 1, apart)
         assert failure.value.code == 500
         assert f"fault 1 on rank 1 in layer {names[1][-1]}" in failure.value.read().decode()
         assert not head.healthy()
@@ -106,3 +107,21 @@ def test_a_stage_on_another_host_with_another_setting_is_named(layout, tiny, tmp
     with launch(layout, tiny.folder, tmp_path, {"DSV41_MOE_SCRATCH_MB": "99"}) as nodes:
         assert not nodes[0].started()
     assert "DSV41_MOE_SCRATCH_MB is 99 on rank 1, and 2048 on" in nodes[0].log.read_text()
+
+
+@pytest.mark.parametrize("layout", [case("vllm-tp", ())])
+def test_a_front_end_stops_a_core_that_is_stuck_after_a_fault(layout, tiny, tmp_path):
+    import psutil
+
+    with launch(layout, tiny.folder, tmp_path) as nodes:
+        head = nodes[0]
+        assert head.started(), logs(nodes)
+        assert generate(head, "vllm", tiny.prompt, 4) == tiny.expected_tokens[:4]
+        (tmp_path / "fault").write_text(f"1 {shown(head, 'name')[1][0]}")
+        with pytest.raises(HTTPError):
+            generate(head, "vllm", [2], 1)
+        children = psutil.Process(head.process.pid).children()
+        (core,) = (each for each in children if "EngineCo" in each.name())
+        core.suspend()
+        assert comes_true(lambda: head.process.poll() is not None), logs(nodes)
+        assert head.process.returncode != 0
