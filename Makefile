@@ -28,10 +28,10 @@ soak: $(VENV)/.engine
 overhead: $(VENV)/.base
 	$(BIN)/python -m tests.benchmarks.overhead
 
-test: test-vllm test-sglang
+test: test-vllm test-sglang test-cpu
 
 test-vllm: $(VENV)/.releases
-	$(BIN)/pytest -m "not sglang"
+	$(BIN)/pytest -m "(vllm or gpu) and not sglang"
 
 test-sglang: $(SGLANG)/.ready
 	$(SGLANG)/bin/pytest -m "sglang and not gpu"

@@ -24,6 +24,7 @@ def pytest_configure():
     """Some processes inherit PYTHONPATH, and others are handed sys.path."""
     sys.path.append(startup := str(Path(__file__).with_name("startup")))
     os.environ["PYTHONPATH"] = python_path(behind=startup)
+    os.environ["TIKTOKEN_ENCODINGS_BASE"] = startup  # or serving gpt-oss downloads a vocabulary
     pose()
     forked.install()
 

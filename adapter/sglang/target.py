@@ -17,17 +17,24 @@ ACTORS = "sglang.srt.ray.scheduler_actor"
 _SYMBOLS = {
     # The layer, its loader and the order of its shards
     LAYER: ("FusedMoE", "create_moe_dispatcher", "_fuses_routed_scaling_factor_in_topk"),
-    f"{_MOE}.ep_moe.layer": ("get_moe_impl_class",),
+    f"{_MOE}.ep_moe.layer": ("get_moe_impl_class", "DeepEPMoE"),
     # The choice of a method
     f"{QUANTIZATION}.base_config": ("QuantizeMethodBase", "FusedMoEMethodBase"),
     f"{QUANTIZATION}.fp8": ("Fp8Config",),
     f"{QUANTIZATION}.mxfp4": ("Mxfp4Config",),
+    f"{QUANTIZATION}.compressed_tensors.compressed_tensors": (
+        "CompressedTensorsConfig.get_quant_method",
+        "CompressedTensorsConfig.get_scheme_dict",
+        "CompressedTensorsConfig._add_fused_moe_to_target_scheme_map",
+    ),
     f"{QUANTIZATION}.utils": ("is_layer_skipped",),
     f"{_MOE}.utils": (
         "RegisteredMoeRunnerBackend",
         "initialize_moe_config",
         "get_moe_runner_backend",
         "get_moe_a2a_backend",
+        "get_deepep_mode",
+        "get_deepep_output_dtype",
     ),
     # From the router down to our kernels, and the routed scale on the way back
     f"{_MOE}.topk": ("TopK.bind_runner_backend", "TopK.forward_cuda"),
@@ -36,14 +43,22 @@ _SYMBOLS = {
         "StandardDispatchOutput",
         "StandardCombineInput",
     ),
+    f"{_MOE}.token_dispatcher.deepep": (
+        "DeepEPDispatcher",
+        "DeepEPNormalDispatchOutput",
+        "DeepEPNormalCombineInput",
+        "_DeepEPDispatcherImplNormal",
+    ),
+    "sglang.srt.batch_overlap.operations": ("execute_overlapped_operations",),
     f"{_MOE}.moe_runner.runner": ("MoeRunner", "register_moe_runner_core"),
     POOL: ("MoeRunnerConfig", "DispatchMoeRunnerCore", "FusedOpPool"),
     f"{QUANTIZATION}.mxfp4_flashinfer_trtllm_moe": ("maybe_fuse_routed_scale_and_shared_add",),
     "sglang.srt.lora.layers": ("FusedMoEWithLoRA.__init__",),
-    # Loading and reloading a model
+    # Loading, updating, moving and releasing weights
     "sglang.srt.model_loader.loader": (
         "_get_quantization_config",
         "DefaultModelLoader.postprocess_weights",
+        "DefaultModelLoader.restore_weights_before_loading",
         "DummyModelLoader.load_model",
     ),
     RUNNER: (
@@ -52,7 +67,16 @@ _SYMBOLS = {
         "ModelRunner.decode_num_tokens_per_req",
     ),
     f"{_EXECUTOR}.model_runner_components.weight_updater": (
-        "_unsupported_derived_weight_cache_error",
+        "WeightUpdater.update_weights_from_disk",
+        "WeightUpdater.update_weights_from_tensor",
+        "WeightUpdater.begin_weight_update",
+        "WeightUpdater.end_weight_update",
+    ),
+    f"{_EXECUTOR}.model_runner_components.load_model_utils": ("load_model_with_memory_saver",),
+    "sglang.srt.utils.torch_memory_saver_adapter": ("_TorchMemorySaverAdapterReal.resume",),
+    "sglang.srt.eplb.expert_location_updater": (
+        "_update_expert_weights_raw",
+        "update_expert_weights_single_layer",
     ),
     # The models' own blocks and loaders
     f"{_MODELS}.gpt_oss": ("GptOssSparseMoeBlock", "GptOssForCausalLM._load_mxfp4_experts_weights"),
@@ -62,7 +86,12 @@ _SYMBOLS = {
         "DeepseekV2MoE.forward",
         "DeepseekV2MoE.forward_normal",
         "DeepseekV2MoE.forward_normal_dual_stream",
+        "DeepseekV2MoE.forward_deepep",
+        "DeepseekV2MoE.op_experts",
+        "DeepseekV2MoE.op_output",
     ),
+    f"{_MODELS}.kimi_k3": ("KimiK3MoE", "KimiK3LinearForCausalLM.load_weights"),
+    f"{_MODELS}.mimo_v2": ("MiMoV2MoE", "MiMoV2ForCausalLM.load_weights"),
     f"{_MODELS}.deepseek_v4": ("DeepseekV4ForCausalLM.load_weights",),
     f"{_MODELS}.deepseek_v4_dspark": ("DeepseekV4ForCausalLMDSpark.load_weights",),
     # The sizes of batches and of CUDA graphs

@@ -3,7 +3,9 @@
 from dsv41_moe.adapter.drift.target import Target
 
 _MOE = "vllm.model_executor.layers.fused_moe"
+_DISPATCH = f"{_MOE}.prepare_finalize"
 _QUANTIZATION = "vllm.model_executor.layers.quantization"
+_COMPRESSED = f"{_QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
 _LOADER = "vllm.model_executor.model_loader"
 CORE = "vllm.v1.engine.core"
 ASYNC_LLM = "vllm.v1.engine.async_llm"
@@ -39,34 +41,86 @@ _SYMBOLS = {
         "GptOssMxfp4Config",
         "Mxfp4MoEMethod",
         "GptOssMxfp4MoEMethod",
+        "PackedMxfp4MoEMethod",
     ),
+    f"{_COMPRESSED}_w4a4_mxfp4": ("CompressedTensorsW4A4Mxfp4MoEMethod",),
+    f"{_COMPRESSED}_w4a8_mxfp4": ("CompressedTensorsW4A8Mxfp4MoEMethod",),
+    f"{_QUANTIZATION}.inc.schemes.inc_mxfp4_moe": ("INCMxfp4MoEMethod",),
+    f"{_QUANTIZATION}.quark.quark_moe": ("QuarkOCP_MX_MoEMethod", "QuarkMoEMethod.__init__"),
+    f"{_QUANTIZATION}.online.mxfp4": ("Mxfp4OnlineMoEMethod", "_quantize_mxfp4_moe_weight"),
+    f"{_QUANTIZATION}.online.moe_base": ("OnlineMoEMethodBase",),
+    f"{_QUANTIZATION}.online.requantization": ("OnlineRequantizationMixin",),
+    f"{_QUANTIZATION}.online.loading": ("checkpoint_method", "quantize_on_load", "_load_quantized"),
+    "vllm.config.quantization": ("user_activation_override",),
+    f"{_MOE}.activation": ("apply_moe_activation",),
     # From the runner's call down to our kernels
     f"{_MOE}.runner.moe_runner": ("MoERunner", "_moe_forward", "_moe_forward_shared"),
     f"{_MOE}.runner.shared_experts": ("SharedExperts",),
     f"{_MOE}.modular_kernel": (
+        "FusedMoEActivationFormat",
         "FusedMoEExperts",
         "FusedMoEExpertsModular",
         "FusedMoEKernelModularImpl",
         "FusedMoEKernel",
     ),
-    f"{_MOE}.all2all_utils": ("maybe_make_prepare_finalize",),
-    f"{_MOE}.prepare_finalize.no_dp_ep": ("MoEPrepareAndFinalizeNoDPEPModular",),
+    f"{_DISPATCH}.no_dp_ep": ("MoEPrepareAndFinalizeNoDPEPModular",),
     f"{_MOE}.topk_weight_and_reduce": ("TopKWeightAndReduceNoOP",),
-    # Loading and reloading a model
+    # How tokens reach a layer from other ranks, and from overlapped micro-batches
+    f"{_MOE}.all2all_utils": (
+        "maybe_make_prepare_finalize",
+        "maybe_roundup_layer_hidden_size",
+        "flashinfer_one_sided_dispatch_layout",
+    ),
+    f"{_DISPATCH}.naive_dp_ep": ("MoEPrepareAndFinalizeNaiveDPEPModular",),
+    f"{_DISPATCH}.deepep_ht": ("DeepEPHTPrepareAndFinalize",),
+    f"{_DISPATCH}.deepep_v2": ("DeepEPV2PrepareAndFinalize", "_globalize_recv_topk_idx_kernel"),
+    f"{_DISPATCH}.flashinfer_nvlink_one_sided": ("FlashInferNVLinkOneSidedPrepareAndFinalize",),
+    f"{_DISPATCH}.flashinfer_nvlink_two_sided": (
+        "FlashInferNVLinkTwoSidedPrepareAndFinalize",
+        "flashinfer_alltoall_dispatch",
+    ),
+    "vllm.distributed.device_communicators.all2all": (
+        "FlashInferNVLinkOneSidedManager",
+        "FlashInferNVLinkTwoSidedManager",
+    ),
+    "vllm.config.parallel": ("ParallelConfig.num_ubatches",),
+    "vllm.v1.worker.ubatching": ("dbo_current_ubatch_id",),
+    # Loading and reloading a model, and sleep
     f"{_LOADER}.base_loader": ("BaseModelLoader.create_model", "BaseModelLoader.load_model"),
     f"{_LOADER}.utils": ("process_weights_after_loading",),
     f"{_LOADER}.weight_utils": ("finalize_model_weights", "remap_moe_expert_weights"),
-    f"{_LOADER}.reload.lifecycle": ("start_reload",),
-    f"{_LOADER}.reload.direct": ("begin_direct_reload",),
-    f"{_LOADER}.reload.layerwise": ("initialize_layerwise_reload",),
+    f"{_LOADER}.reload.lifecycle": ("start_reload", "finish_reload"),
+    f"{_LOADER}.reload.direct": (
+        "begin_direct_reload",
+        "finish_direct_reload",
+        "_checkpoint_views",
+    ),
+    f"{_LOADER}.reload.layerwise": (
+        "get_layerwise_info",
+        "make_online_process_loader",
+        "initialize_layerwise_reload",
+        "finalize_layerwise_reload",
+        "finalize_layerwise_processing",
+        "_layerwise_process",
+        "_process_loaded_layer",
+        "_copy_and_restore_kernel_tensors",
+    ),
+    f"{_LOADER}.reload.meta": ("materialize_layer",),
+    f"{_LOADER}.reload.inplace": ("reload_weights", "reload_weights_from_iterator"),
+    "vllm.model_executor.utils": ("replace_parameter", "kernel_parameters"),
+    "vllm.v1.worker.gpu_worker": ("Worker.sleep", "Worker._discardable_parameters"),
     # The models' own loaders
     "vllm.model_executor.models.gpt_oss": (
         "GptOssRoutedExperts",
         "MLPBlock",
         "GptOssModel.load_weights",
         "GptOssModel._load_weights_mxfp4",
+        "GptOssModel._load_weights_quark",
         "GptOssForCausalLM",
     ),
+    "vllm.model_executor.models.mimo_v2": ("MiMoV2MoE", "MiMoV2Model.load_weights"),
+    "vllm.models.kimi_k3.nvidia.model": ("KimiMoE", "KimiLinearModel.load_weights"),
+    "vllm.models.kimi_k3.nvidia.latent_moe_runner": ("LatentMoERunner",),
     "vllm.models.deepseek_v4.quant_config": ("DeepseekV4FP8Config",),
     "vllm.models.deepseek_v4.nvidia.model": _DEEPSEEK_MODEL,
     "vllm.models.deepseek_v4.nvidia.dspark": ("DSparkDeepseekV4ForCausalLM.load_weights",),
@@ -93,7 +147,10 @@ _SYMBOLS = {
     "vllm.v1.worker.gpu.cudagraph_utils": ("CudaGraphManager._init_candidates",),
     "vllm.plugins": ("load_general_plugins",),
     # From a step's result to its client, and the server's metrics, health and exit
-    "vllm.v1.worker.worker_base": ("WorkerWrapperBase.initialize_from_config",),
+    "vllm.v1.worker.worker_base": (
+        "WorkerWrapperBase.init_device",
+        "WorkerWrapperBase.initialize_from_config",
+    ),
     CORE: (
         "EngineCore.__init__",
         "EngineCore._initialize_kv_caches",

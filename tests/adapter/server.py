@@ -17,20 +17,14 @@ from dsv41_moe.adapter.status.ledger import FAULT, Address, Ledger
 from tests.adapter.cli.command import run_json
 
 ROOT = Path(__file__).parents[2]
-
-
-def offline(folder):
-    """An engine that serves gpt-oss would download its vocabulary."""
-    return {"TIKTOKEN_ENCODINGS_BASE": str(folder), "HF_HUB_OFFLINE": "1"}
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 def launch(folder, config, arguments, variables):
     """`arguments` are a module and its flags."""
     (folder / "config.json").write_text(json.dumps(config))
     path = [variables.get("PYTHONPATH") or os.environ.get("PYTHONPATH"), ROOT]
-    variables = (
-        offline(folder) | variables | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
-    )
+    variables = OFFLINE | variables | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, path)))}
     return servers.launch(list(map(str, arguments)), variables, folder / "server.log")
 
 

@@ -39,7 +39,7 @@ def calls(precision, too_short):
         buffers = replace(
             shared, **{f.name: getattr(shared, f.name).clone() for f in fields(shared)[1:]}
         )
-        runtime._enter_in_ledger(experts, workspace)
+        runtime._enter_in_ledger(experts, [workspace])
         x, ids, weights = oracle.inputs(rows, HIDDEN, EXPERTS, TOP_K, device="cuda")
         ids[1::5, 0], ids[2::7, 1], ids[3::11, 2], ids[4::13, 0] = -1, EXPERTS, 2**31 - 1, -(2**31)
         out = torch.empty_like(x.flatten()[: x.numel() - 8 * too_short])

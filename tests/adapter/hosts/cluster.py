@@ -10,7 +10,7 @@ from dsv41_moe.adapter.cli.engines import driver
 from dsv41_moe.adapter.server import as_flags
 from dsv41_moe.adapter.sglang import driver as sglang
 from dsv41_moe.adapter.vllm import driver as vllm
-from tests.adapter.server import ROOT, offline
+from tests.adapter.server import OFFLINE, ROOT
 from tests.adapter.sglang.server import plugin_folder
 from tests.paths import python_path
 
@@ -49,7 +49,7 @@ def launch(layout, model, folder, last_node=None):
     variables = driver(layout.engine).environment(gpu=False) | {
         "PYTHONPATH": python_path(plugin_folder(folder), behind=ROOT),
         "PRETEND_FAULT": str(folder / "fault"),
-        **offline(folder),
+        **OFFLINE,
     }
     with ExitStack() as stack:
         command = _command(layout.engine, model)

@@ -37,7 +37,7 @@ def settled(server):
 
 
 @pytest.mark.parametrize("release", sources.SGLANG_RELEASES)
-def test_prefill_and_decode_run_on_our_backend_and_an_update_is_refused(device, release, tmp_path):
+def test_prefill_and_decode_run_on_our_backend_through_an_update(device, release, tmp_path):
     gpu = device == "cuda"
     config = configs.GPT_OSS if gpu else configs.SMALL_GPT_OSS
     options = {"plugin": PROBE, "path": [sources.release_folder(release, SGLANG)]}
