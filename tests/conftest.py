@@ -33,6 +33,7 @@ def pytest_collection_modifyitems(items):
     missing = {
         "gpu": None if has_kernels(CUDA) else "needs a GPU that the kernels run on",
         "fp8": "needs a GPU with FP8" if lacks_fp8(CUDA) else None,
+        "slow": None if os.environ.get("SLOW_TESTS") == "1" else "slow: set SLOW_TESTS=1",
         "vllm": None if find_spec("vllm") else "needs vLLM",
         "sglang": None if find_spec("sglang") else "needs SGLang",
     }

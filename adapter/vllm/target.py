@@ -41,7 +41,6 @@ _SYMBOLS = {
         "GptOssMxfp4Config",
         "Mxfp4MoEMethod",
         "GptOssMxfp4MoEMethod",
-        "PackedMxfp4MoEMethod",
     ),
     f"{_COMPRESSED}_w4a4_mxfp4": ("CompressedTensorsW4A4Mxfp4MoEMethod",),
     f"{_COMPRESSED}_w4a8_mxfp4": ("CompressedTensorsW4A8Mxfp4MoEMethod",),

@@ -71,6 +71,7 @@ def test_a_position_past_the_tape_is_refused(tape):
     assert "the tape has 4 tokens" in run_json("diff", f"--tape={tape(PINNED)}")["error"]
 
 
+@pytest.mark.slow
 def test_the_gate_passes_with_expert_parallelism_on_the_oldest_release(engine, tape):
     release = sources.release_folder(OLDEST[engine.name], engine.target)
     path = python_path(release)

@@ -39,11 +39,8 @@ ALWAYS = ("vllm-ray-dp", "sglang-ray-pp")
 
 
 def case(name, always=ALWAYS):
-    skipped = name not in always and not os.environ.get("EVERY_LAYOUT")
-    dear = pytest.mark.skipif(skipped, reason="two minutes of CPU time: set EVERY_LAYOUT=1")
-    return pytest.param(
-        LAYOUTS[name], id=name, marks=[getattr(pytest.mark, LAYOUTS[name].engine), dear]
-    )
+    marks = [getattr(pytest.mark, LAYOUTS[name].engine)] + [pytest.mark.slow] * (name not in always)
+    return pytest.param(LAYOUTS[name], id=name, marks=marks)
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,9 @@ GPT_OSS_SWAPPED = (
     ("edit", "found"),
     [
         (sources.SWAPPED, ["12 of", "plain, tensor-parallel rank 0", "swapping gate and up"]),
-        (GPT_OSS_SWAPPED, ["2 of", "gpt-oss, tensor-parallel rank 0"]),
+        pytest.param(
+            GPT_OSS_SWAPPED, ["2 of", "gpt-oss, tensor-parallel rank 0"], marks=pytest.mark.slow
+        ),
     ],
     ids=["gate and up", "a model's own shards"],
 )
