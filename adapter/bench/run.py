@@ -59,6 +59,8 @@ class _Entry(NamedTuple):
 
 
 def versions(engine: Engine) -> dict[str, str]:
+    """A refusal if the engine is not installed."""
+    engine.target.folder()
     packages = "dsv41-moe", engine.name, "torch", "triton"
     return {name: version(name) for name in packages} | {"kernels": kernels_fingerprint()}
 

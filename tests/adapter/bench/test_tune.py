@@ -153,14 +153,10 @@ def test_a_shipped_table_with_a_plan_that_has_gone_is_ignored(caplog):
 @pytest.fixture
 def short_exam(on_a_cpu, monkeypatch):
     """Less its graphs, and with no engine to time."""
-
-    def no_engine(*_):
-        raise Refusal("vLLM is not installed", "", "")
-
     monkeypatch.setattr(exam, "SHAPE", parse_shape("gpt-oss:4x256x128@k2"))
     monkeypatch.setattr(exam, "ROWS", (1, 30))
     monkeypatch.delitem(exam.TESTS, "a graph's replays give the same bits")
-    monkeypatch.setattr(tune, "run_bench", no_engine)
+    monkeypatch.setattr("dsv41_moe.adapter.drift.target.find_spec", lambda _: None)
 
 
 def claimed(**settings):
