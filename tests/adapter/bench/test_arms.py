@@ -154,7 +154,6 @@ def test_flashinfer_builds_its_kernels_only_if_it_is_named(peers):
 
 
 @pytest.mark.vllm
-@pytest.mark.slow
 def test_in_the_engine_a_peer_and_a_point_that_fail_are_named_and_the_rest_are_timed():
     name, rows = "gpt-oss:8x256x96@k2/ep2", [3, FAULTY_ROWS]
     request = Request([name], rows, ["skewed", "few"], ["marlin"], every_plan=True)

@@ -30,7 +30,6 @@ def test_loads_are_compared_expert_by_expert():
 
 
 @pytest.mark.vllm
-@pytest.mark.slow
 def test_both_arms_route_alike_and_unevenly_and_only_one_is_ours(tmp_path):
     early, *_, result = timed(tmp_path)
     assert (early.ok, early.steps) == (False, result.steps[:1])

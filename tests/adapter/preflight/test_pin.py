@@ -39,9 +39,7 @@ GPT_OSS_SWAPPED = (
     ("edit", "found"),
     [
         (sources.SWAPPED, ["12 of", "plain, tensor-parallel rank 0", "swapping gate and up"]),
-        pytest.param(
-            GPT_OSS_SWAPPED, ["2 of", "gpt-oss, tensor-parallel rank 0"], marks=pytest.mark.slow
-        ),
+        (GPT_OSS_SWAPPED, ["2 of", "gpt-oss, tensor-parallel rank 0"]),
     ],
     ids=["gate and up", "a model's own shards"],
 )

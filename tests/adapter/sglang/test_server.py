@@ -15,8 +15,6 @@ from tests.adapter.sglang.updating import assert_updates_and_goes_back
 
 pytestmark = pytest.mark.sglang
 
-OLDER, NEWER = sources.SGLANG_RELEASES
-
 LENGTHS = {"cpu": (3, 21), "cuda": (1, 9, 40, 300, 513, 1025, 3001)}
 NEW_TOKENS = 3
 ADMIN = {"Authorization": "Bearer test"}
@@ -38,7 +36,7 @@ def settled(server):
     return shown_layers(server)
 
 
-@pytest.mark.parametrize("release", [pytest.param(OLDER, marks=pytest.mark.slow), NEWER])
+@pytest.mark.parametrize("release", sources.SGLANG_RELEASES)
 def test_prefill_and_decode_run_on_our_backend_through_an_update(device, release, tmp_path):
     gpu = device == "cuda"
     config = configs.GPT_OSS if gpu else configs.SMALL_GPT_OSS

@@ -59,7 +59,6 @@ def test_a_bad_setting_stops_a_server_at_once_with_no_traceback(tmp_path):
     assert "Traceback" not in log
 
 
-@pytest.mark.slow
 def test_drift_that_renames_a_hooked_symbol_stops_a_server(tmp_path):
     log = stopped(tmp_path, path=[sources.edited_sglang(tmp_path / "source", RENAMED)])
     assert "dsv41-moe refuses: SGLang 1.0.1 has drifted from its pin" in log
@@ -81,9 +80,7 @@ def test_a_backend_that_the_user_names_stops_a_server(tmp_path):
     [
         ("__init__.py", "its plugin for sglang failed to import"),
         ("drift/build.py", "its plugin for sglang failed to import"),
-        pytest.param(
-            "sglang/hooks.py", "its patch for SGLang failed to load", marks=pytest.mark.slow
-        ),
+        ("sglang/hooks.py", "its patch for SGLang failed to load"),
     ],
 )
 def test_a_plugin_that_fails_to_import_stops_a_server(tmp_path, module, found):
