@@ -18,6 +18,12 @@ from dsv41_moe.kernels.plans import Precision
 
 ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACKEND": "reference"}
 """The variables under which any engine runs with no GPU."""
+SELF_CONTAINED = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TIKTOKEN_ENCODINGS_BASE": os.devnull,  # or serving gpt-oss downloads Harmony's vocabulary
+}
+"""The variables under which any engine keeps to this host, but for a model that it must fetch."""
 
 
 def has_gpu(settings: Settings) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from dsv41_moe.adapter.engine import (
     ON_A_CPU,
+    SELF_CONTAINED,
     Batching,
     Generation,
     LayerShape,
@@ -25,7 +26,7 @@ from dsv41_moe.adapter.sglang.target import SGLANG
 from dsv41_moe.kernels.plans import Precision
 from dsv41_moe.kernels.refusal import Refusal
 
-_EVERYWHERE = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_EVERYWHERE = SELF_CONTAINED | {"SGLANG_HOST_IP": "127.0.0.1"}
 _ON_A_CPU = ON_A_CPU | {
     "SGLANG_FORCE_FUSED_OP_BACKEND": "torch",
     "SGLANG_NCCL_SO_PATH": os.devnull,  # with no NCCL to load, ranks use Gloo

@@ -7,6 +7,7 @@ from typing import Any
 
 from dsv41_moe.adapter.engine import (
     ON_A_CPU,
+    SELF_CONTAINED,
     Batching,
     Generation,
     LayerShape,
@@ -24,10 +25,9 @@ from dsv41_moe.adapter.status import decode_reports
 from dsv41_moe.adapter.vllm.target import QUESTION, VLLM
 from dsv41_moe.kernels.plans import Precision
 
-_EVERYWHERE = {
+_EVERYWHERE = SELF_CONTAINED | {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # greedy decoding need not wait for it to compile
 }
