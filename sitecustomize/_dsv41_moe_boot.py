@@ -5,26 +5,30 @@ dsv41_moe.pth calls this file, which lies outside the package so that it works i
 """
 
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 SWITCH = "DSV41_MOE"
-OFF = ("0", "false", "off", "no")
+OFF = ("0", "0.0", "false", "f", "off", "no", "n", "disable", "disabled")
 WAY_BACK = f"set {SWITCH}=0 to serve on the engine's own kernels"
 """The remedy that every refusal to serve has."""
 
 
 def unquoted(value: str) -> str:
-    """A variable's value, less the spaces and quotes that an env file leaves around it."""
-    return value.strip().strip("'\"").strip()
+    """A variable's value, less the spaces, quotes and comments that an env file leaves in it."""
+    uncommented = re.sub(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""", r"\1", value)
+    return uncommented.strip().strip("'\"").strip()
 
 
-def is_off() -> bool:
-    return unquoted(os.environ.get(SWITCH, "")).lower() in OFF
+def is_off(environment: Mapping[str, str] = os.environ) -> bool:
+    """No punctuation around the word may stand in the way of a roll-back."""
+    words = re.findall(r"\w+(?:\.\w+)?", environment.get(SWITCH, "").partition("#")[0].lower())
+    return " ".join(words) in OFF
 
 
 def is_installed() -> bool:

@@ -57,4 +57,4 @@ def test_a_broken_plugin_stops_even_a_caller_that_allows_for_a_missing_engine(py
     assert result.returncode == 1
     assert "its plugin for vllm failed to import" in result.stderr
     assert "DSV41_MOE=0" in result.stderr
-    assert python(code, plugin, DSV41_MOE=" 'Off'").returncode == 0
+    assert python(code, plugin, DSV41_MOE=" 'Off' # for now").returncode == 0
