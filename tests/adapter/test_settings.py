@@ -31,8 +31,8 @@ def test_the_strict_level_as_people_type_it():
 
 
 def test_a_switch_that_is_neither_is_refused():
-    with pytest.raises(Refusal, match="DSV41_MOE is 'disable'"):
-        enabled({"DSV41_MOE": "disable"})
+    with pytest.raises(Refusal, match="DSV41_MOE is 'maybe'"):
+        enabled({"DSV41_MOE": "maybe"})
 
 
 def test_lists_paths_and_flags_as_people_type_them():
