@@ -1,6 +1,9 @@
-"""Where a process that a test starts finds its modules."""
+"""Where the checkout is, and where a process that a test starts finds its modules."""
 
 import os
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
 
 
 def python_path(*ahead, behind=None):

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from importlib.metadata import distributions
-from pathlib import Path
 from shutil import unpack_archive
 
 import pytest
@@ -13,8 +12,8 @@ from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
 from dsv41_moe.adapter.drift.build import kernels_fingerprint, verify_kernels
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 RECORD = "dsv41_moe/adapter/drift/build.json"
 
 
@@ -38,7 +37,8 @@ def test_the_wheel_has_every_module_the_pins_and_the_hook_and_nothing_else(wheel
     patterns = ("adapter/**/*.py", "kernels/**/*.py", "adapter/**/*.json")
     sources = {f"dsv41_moe/{p.relative_to(ROOT)}" for each in patterns for p in ROOT.glob(each)}
     shipped = {str(path) for path in wheel.files if ".dist-info" not in str(path)}
-    assert shipped == sources | {RECORD, "dsv41_moe.pth", "_dsv41_moe_boot.py"}
+    others = {RECORD, "dsv41_moe/py.typed", "dsv41_moe.pth", "_dsv41_moe_boot.py"}
+    assert shipped == sources | others
 
 
 def test_the_wheel_records_its_commit_and_kernels_also_by_way_of_an_sdist(wheel, tmp_path):
