@@ -5,10 +5,10 @@ SGLANG_PYTHON ?= 3.12
 VENV := .venv
 BIN := $(VENV)/bin
 UV := $(VENV)/uv/bin/uv
-INSTALL := $(UV) pip install --quiet --python $(BIN)/python
+INSTALL := $(UV) pip install --python $(BIN)/python
 # SGLang needs another torch than vLLM, and so an environment of its own.
 SGLANG := $(VENV)/sglang
-INSTALL_SGLANG := $(UV) pip install --quiet --python $(SGLANG)/bin/python
+INSTALL_SGLANG := $(UV) pip install --python $(SGLANG)/bin/python
 # The tests import an engine in dozens of processes, and each would compile its source again.
 unexport PYTHONDONTWRITEBYTECODE
 # An environment of a Python that uv finds or fetches. pyenv shows it only the selected version.
@@ -56,8 +56,9 @@ wheel: $(BIN)/python
 clean:
 	rm -rf $(VENV) dist
 
+# In this folder, pyenv's python3 would be that of .python-version, which may not be installed.
 $(UV):
-	python3 -m venv $(VENV)/uv
+	cd / && python3 -m venv "$(CURDIR)/$(VENV)/uv"
 	$(VENV)/uv/bin/pip install --quiet uv
 
 $(BIN)/python: | $(UV)
