@@ -1,7 +1,6 @@
 import os
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from dsv41_moe.kernels.moe import has_kernels
 from dsv41_moe.kernels.moe.devices import lacks_fp8
 from tests.adapter import forked
 from tests.kernels.posing import pose
-from tests.paths import python_path
+from tests.paths import ROOT, python_path
 
 CUDA = torch.device("cuda")
 
@@ -22,9 +21,8 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     """Some processes inherit PYTHONPATH, and others are handed sys.path."""
-    sys.path.append(startup := str(Path(__file__).with_name("startup")))
+    sys.path.append(startup := str(ROOT / "tests/startup"))
     os.environ["PYTHONPATH"] = python_path(behind=startup)
-    os.environ["TIKTOKEN_ENCODINGS_BASE"] = startup  # or serving gpt-oss downloads a vocabulary
     pose()
     forked.install()
 

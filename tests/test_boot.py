@@ -3,11 +3,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-HOOK = Path(__file__).parents[1] / "sitecustomize"
+from tests.paths import ROOT
+
+HOOK = ROOT / "sitecustomize"
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import os
 import re
 from contextlib import suppress
 from http.client import HTTPException
-from pathlib import Path
 from urllib.error import HTTPError
 
 import msgspec
@@ -15,8 +14,8 @@ from dsv41_moe.adapter import server as servers
 from dsv41_moe.adapter.gates.drill import comes_true
 from dsv41_moe.adapter.status.ledger import FAULT, Address, Ledger
 from tests.adapter.cli.command import run_json
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 

@@ -10,8 +10,7 @@ from dsv41_moe.adapter.gates.session import open_session
 from dsv41_moe.adapter.gates.setup import STRICT
 from dsv41_moe.adapter.gates.tape import BUILT_IN, Tape
 from tests.adapter.gates import sabotage
-from tests.adapter.server import ROOT
-from tests.paths import python_path
+from tests.paths import ROOT, python_path
 
 SHORT = Tape(1, BUILT_IN.tokens[:4])
 

@@ -10,9 +10,9 @@ from dsv41_moe.adapter.cli.engines import driver
 from dsv41_moe.adapter.server import as_flags
 from dsv41_moe.adapter.sglang import driver as sglang
 from dsv41_moe.adapter.vllm import driver as vllm
-from tests.adapter.server import OFFLINE, ROOT
+from tests.adapter.server import OFFLINE
 from tests.adapter.sglang.server import plugin_folder
-from tests.paths import python_path
+from tests.paths import ROOT, python_path
 
 _TOKENS = 64
 
