@@ -1,18 +1,17 @@
-"""An engine's own server, in a process group of its own and on the loopback interface."""
+"""An engine's own server, on the loopback interface."""
 
 import json
-import os
-import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
+
+from dsv41_moe.adapter.process import python
 
 START_SECONDS = 3600
 _ANSWER_SECONDS = 600
@@ -64,18 +63,5 @@ def launch(command: Sequence[str], variables: Mapping[str, str], log: Path) -> I
     """`command` is a module and its flags."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", *command, "--host=127.0.0.1", f"--port={port}"],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env={**os.environ, **variables},
-            process_group=0,
-        )
-    try:
+    with python(["-m", *command, "--host=127.0.0.1", f"--port={port}"], variables, log) as process:
         yield Server(process, port, log)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()

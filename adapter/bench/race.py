@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 
@@ -13,7 +11,7 @@ from dsv41_moe.adapter.bench.arm import Case, LayerArm, Loaded, Order, open_arm
 from dsv41_moe.adapter.bench.floor import Ceilings
 from dsv41_moe.adapter.bench.worker import Worker
 from dsv41_moe.adapter.engine import Peer
-from dsv41_moe.adapter.process import ProcessFailed
+from dsv41_moe.adapter.process import ProcessFailed, scratch_folder
 from dsv41_moe.adapter.settings import SWITCH
 from dsv41_moe.adapter.tuning import timing
 from dsv41_moe.adapter.tuning.race import Heat
@@ -88,7 +86,7 @@ class Race:
         if peer := self._asked.get(arm):
             order = order._replace(settings=None, backend=peer.backend, every_plan=False)
             environment |= peer.variables
-        folder = Path(self._stack.enter_context(TemporaryDirectory(prefix="dsv41-moe-")))
+        folder = self._stack.enter_context(scratch_folder())
         worker = Worker(environment, partial(open_arm, order, folder), self._patience)
         self._arms[arm] = self._stack.enter_context(closing(worker))
 

@@ -4,19 +4,16 @@ Run as a module, this is that process.
 """
 
 import os
-import signal
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
 from typing import Any, Concatenate, NoReturn
 
-from dsv41_moe.adapter.process import ProcessFailed
+from dsv41_moe.adapter.process import failed, last_words, python, scratch_folder
 from dsv41_moe.kernels.refusal import Refusal
 
 _CAUSE_CHARACTERS = 400
@@ -36,22 +33,13 @@ class Worker[Remote]:
         patience: float,
     ) -> None:
         self._pipe, far_end = Pipe()
-        self._patience, self._keep_log = patience, False
-        self._entered = False
-        with (
-            far_end,
-            tempfile.NamedTemporaryFile(prefix="dsv41-moe-", suffix=".log", delete=False) as log,
-        ):
-            self._log = Path(log.name)
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", __name__, str(far_end.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
-                pass_fds=[far_end.fileno()],
-                process_group=0,  # so that its compilers and ranks end with it
-            )
+        self._patience, self._entered = patience, False
+        variables = {**environment, "PYTHONPATH": os.pathsep.join(sys.path)}
+        with far_end, ExitStack() as stack:
+            self._log = stack.enter_context(scratch_folder()) / "log"
+            arguments, shared = ["-m", __name__, str(far_end.fileno())], [far_end.fileno()]
+            self._process = stack.enter_context(python(arguments, variables, self._log, shared))
+            self._stack = stack.pop_all()
         self._send(make)
 
     def ready(self) -> None:
@@ -75,14 +63,8 @@ class Worker[Remote]:
         return result
 
     def close(self) -> None:
-        if self.closed:
-            return
         self._pipe.close()
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        if not self._keep_log:
-            self._log.unlink(missing_ok=True)
+        self._stack.close()
 
     def _send(self, message: object) -> None:
         self._deadline = time.monotonic() + self._patience
@@ -107,15 +89,13 @@ class Worker[Remote]:
     def _last_words(self) -> str:
         with suppress(subprocess.TimeoutExpired):  # its pipe closes a moment before it ends
             self._process.wait(10)
-        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return f"its process ended with status {self._process.returncode}, after {last!r}"
+        return f"its process {last_words(self._process.returncode, self._log)}"
 
     def _fail(self, cause: str, *, fatal: bool) -> NoReturn:
-        self._keep_log = True
+        error = failed(" ".join(cause.split())[:_CAUSE_CHARACTERS], self._log)
         if fatal:
             self.close()
-        cause = " ".join(cause.split())[:_CAUSE_CHARACTERS]
-        raise ProcessFailed(f"{cause}\nThe full log is {self._log}")
+        raise error
 
 
 def _cause(error: Exception) -> Refusal | str:
@@ -140,9 +120,9 @@ def _serve(pipe: Connection) -> None:
         try:
             _answer(pipe, stack.enter_context(pipe.recv()()))
         except Exception as error:
-            with suppress(ConnectionError):  # the command has gone, and nobody else will end this
+            with suppress(ConnectionError):  # the command has gone
                 pipe.send((None, _cause(error)))
-            os.killpg(0, signal.SIGKILL)
+            os._exit(1)
 
 
 if __name__ == "__main__":

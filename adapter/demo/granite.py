@@ -4,7 +4,6 @@ import json
 import shutil
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer, GraniteMoeForCausalLM
 
 from dsv41_moe.adapter.demo.model import DemoModel, greedy, save_mxfp4
 from dsv41_moe.adapter.files import cache_folder
+from dsv41_moe.adapter.process import scratch_folder
 from dsv41_moe.kernels.moe import mxfp4
 from dsv41_moe.kernels.refusal import Refusal
 
@@ -55,8 +55,8 @@ def fetch() -> Path:
             "connect and try again, or run the demo without --trained",
         ) from error
     cache.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=cache) as staging:
-        staged = Path(staging, folder.name)
+    with scratch_folder(cache) as staging:
+        staged = staging / folder.name
         shutil.copytree(source, staged, ignore=shutil.ignore_patterns("*.safetensors", "*.md"))
         config = json.loads((source / "config.json").read_bytes())
         save_mxfp4(staged, config, _rounded(load_file(source / "model.safetensors")))

@@ -1,14 +1,12 @@
 """Serve the demo model and check the answer."""
 
 from collections.abc import Callable
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 
 from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.engine import Engine, has_gpu
-from dsv41_moe.adapter.process import run_apart
+from dsv41_moe.adapter.process import run_apart, scratch_folder
 from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
 from dsv41_moe.kernels.moe import Refusal
 
@@ -43,7 +41,7 @@ def run_demo(
             else "No GPU for our kernels here"
         )
         progress(f"{why}: using the slow reference backend on the CPU, not the tuned kernels")
-    with TemporaryDirectory(prefix="dsv41-moe-") as folder:
+    with scratch_folder() as folder:
         # transformers comes with the engine, whose presence is now known.
         if trained:
             from dsv41_moe.adapter.demo import granite
@@ -54,7 +52,7 @@ def run_demo(
             from dsv41_moe.adapter.demo import tiny
 
             progress("Writing a tiny MXFP4 model")
-            model = tiny.write_tiny(Path(folder))
+            model = tiny.write_tiny(folder)
         progress(f"Serving it in {engine.name}, which takes about a minute to start")
         count = len(model.expected_tokens)
         generation = run_apart(environment, engine.generate, model.folder, model.prompt, count)

@@ -159,8 +159,8 @@ def run_diff(
             f"run it on one with {SWITCH}_BACKEND unset, or pass --against batch",
         )
     with prepared(subject, settings, progress, tokens=len(tokens) + 1, graphs=False) as serving:
-        progress(f"Starting {engine.target.title}'s server, which takes a minute or more")
-        with open_session(engine, serving, STRICT) as session:
+        with open_session(engine, serving, STRICT, progress) as session:
+            progress(f"Computing the token at position {len(tokens) - 1}")
             if against == "stock":
                 ours = Way(_walked(session, tokens))
             else:
@@ -168,7 +168,7 @@ def run_diff(
                     session, tokens
                 )
         if against == "stock":
-            progress("Starting it again, on its own kernels")
-            with open_session(engine, serving, {SWITCH: "0"}) as stock:
+            progress("Now on the engine's own kernels")
+            with open_session(engine, serving, {SWITCH: "0"}, progress) as stock:
                 ways = ours, Way(_walked(stock, tokens))
     return conclude(session, against, ways, len(tokens) - 1, tolerance)

@@ -93,7 +93,7 @@ def prove(
     _, receipt, checks, gaps = msgspec.structs.astuple(examine(session, tape, serving))
     if not all(check.ok or check.name == "repeat" for check in checks):
         return GateResult(False, receipt, checks, [*gaps, "Faults: none was injected"])
-    progress("Injecting faults")
+    progress(f"Injecting {len(drill.AFTER)} faults on each rank, of which the last ends the server")
     checks += drill.drill(session, tape.tokens)
     return GateResult(all(check.ok for check in checks), receipt, checks, gaps)
 
@@ -106,7 +106,8 @@ def run_gate(
     subject: Subject, tape: Tape, settings: Settings, progress: Callable[[str], None]
 ) -> GateResult:
     tokens = longest_request(tape)
-    with prepared(subject, settings, progress, tokens=tokens, graphs=True) as serving:
-        progress(f"Starting {subject.engine.target.title}'s server, which takes a minute or more")
-        with open_session(subject.engine, serving, STRICT) as session:
-            return prove(session, tape, serving, progress)
+    with (
+        prepared(subject, settings, progress, tokens=tokens, graphs=True) as serving,
+        open_session(subject.engine, serving, STRICT, progress) as session,
+    ):
+        return prove(session, tape, serving, progress)

@@ -3,13 +3,11 @@
 import json
 import re
 import socket
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPException
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.error import HTTPError
 
@@ -17,8 +15,8 @@ from dsv41_moe.adapter.engine import Engine, Serving
 from dsv41_moe.adapter.probe import records
 from dsv41_moe.adapter.probe.agent import Probe
 from dsv41_moe.adapter.probe.records import Order, Walk
-from dsv41_moe.adapter.process import kept_on_failure
-from dsv41_moe.adapter.server import Server, launch
+from dsv41_moe.adapter.process import failed, kept_on_failure, last_words
+from dsv41_moe.adapter.server import START_SECONDS, Server, launch
 from dsv41_moe.adapter.status import Board
 from dsv41_moe.kernels.refusal import Refusal
 
@@ -107,20 +105,24 @@ def _links(listener: socket.socket, stack: ExitStack) -> list[Connection]:
 
 @contextmanager
 def open_session(
-    engine: Engine, serving: Serving, variables: Mapping[str, str]
+    engine: Engine, serving: Serving, variables: Mapping[str, str], progress: Callable[[str], None]
 ) -> Iterator[Session]:
     """The server's log is kept only if something raises."""
     with ExitStack() as stack:
         log = stack.enter_context(kept_on_failure())
-        address = str(Path(stack.enter_context(tempfile.TemporaryDirectory()), "probes"))
+        address = str(log.with_name("probes"))
         listener = stack.enter_context(
             socket.create_server(address, family=socket.AF_UNIX, backlog=serving.ranks)
         )
         environment = engine.environment(gpu=serving.gpu) | {records.SOCKET_VARIABLE: address}
         command = engine.probed_server(serving)
         server = stack.enter_context(launch(command, {**environment, **variables}, log))
+        title = f"{engine.target.title}'s server"
+        progress(f"Starting {title}, which takes a minute or more. Follow it in {log}")
         if not server.started():
             if refused := _REFUSAL.search(log.read_text(errors="replace")):
                 raise Refusal(*refused.groups())
-            raise RuntimeError(f"{engine.target.title}'s server did not start")
+            if (status := server.process.poll()) is None:
+                raise failed(f"{title} was not healthy after {START_SECONDS} s", log)
+            raise failed(f"{title} {last_words(status, log)}", log)
         yield Session(engine, server, _links(listener, stack))

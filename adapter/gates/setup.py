@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
 
 from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.engine import Engine, Serving, has_gpu
+from dsv41_moe.adapter.process import scratch_folder
 from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
 from dsv41_moe.kernels.moe import Refusal
 
@@ -57,11 +57,12 @@ def prepared(
         raise Refusal(found, "1, 2, 4 or 8 of them", "choose another --tp, or name a model")
     Inspection(subject.engine.target, settings).verify()
     gpu = _on_gpus(subject, settings, progress)
-    with TemporaryDirectory(prefix="dsv41-moe-") as folder:
+    with scratch_folder() as folder:
         if subject.model is None:
+            progress("Writing a tiny MXFP4 model")
             from dsv41_moe.adapter.demo.tiny import write_tiny  # transformers comes with the engine
 
-            write_tiny(Path(folder), subject.ranks)
+            write_tiny(folder, subject.ranks)
         path = Path(subject.model or folder).expanduser()
         model = (
             str(path.parent if path.is_file() else path) if path.exists() else str(subject.model)

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import mkdtemp
 
 import msgspec
 import torch
@@ -15,7 +15,7 @@ from dsv41_moe.adapter.drift.target import Installed
 from dsv41_moe.adapter.engine import Engine, Rank
 from dsv41_moe.adapter.files import require_out, write_json, write_out
 from dsv41_moe.adapter.preflight.probe import Probe, run_probes
-from dsv41_moe.adapter.process import run_apart
+from dsv41_moe.adapter.process import run_together, scratch_folder
 from dsv41_moe.adapter.settings import SWITCH, WAY_BACK
 from dsv41_moe.kernels.moe import Refusal, has_kernels
 
@@ -63,27 +63,22 @@ def _triton_range(newest: Pin, gpu: bool) -> str:
 
 def _probe(engine: Engine, candidate: Pin, ranks: int, gpu: bool) -> list[Probe]:
     """The ranks run on the CPU, so that one machine will do. A GPU adds a run of the kernels."""
-    with (
-        TemporaryDirectory(prefix="dsv41-moe-") as folder,
-        ThreadPoolExecutor(ranks + 1) as threads,
-    ):
-        pin = Path(folder, "pin.json")
-        write_json(pin, candidate)
+    with scratch_folder() as folder:
+        write_json(pin := folder / "pin.json", candidate)
         tensor, expert, alone = (Path(mkdtemp(dir=folder)) for _ in range(3))
         jobs = [
             ("cpu", [Rank(tensor, number, ranks), Rank(expert, number, ranks, True)])
             for number in range(ranks)
         ] + [("cuda", [Rank(alone)])] * gpu
         own = {SWITCH: "0", engine.target.allow_list: PLUGIN_NAME}  # each patches for itself
-
-        def probe_apart(device: str, places: list[Rank]) -> list[Probe]:
-            environment = engine.environment(gpu=device != "cpu") | own
-            return run_apart(environment, run_probes, engine, places, str(pin), device)
-
-        runs = [threads.submit(probe_apart, *job) for job in jobs]
-        for run in as_completed(runs):  # the first to fail is the cause of the others' failures
-            run.result()
-        return [probe for run in runs for probe in run.result()]
+        calls = [
+            (
+                engine.environment(gpu=device != "cpu") | own,
+                partial(run_probes, engine, places, str(pin), device),
+            )
+            for device, places in jobs
+        ]
+        return [probe for probes in run_together(calls) for probe in probes]
 
 
 def run_pin(engine: Engine, out: Path, ranks: int, progress: Callable[[str], None]) -> PinResult:

@@ -1,7 +1,6 @@
 """A rank's probe: it forces each step's token, records the step, and answers the command."""
 
 import os
-import signal
 import threading
 import traceback
 from collections.abc import Callable, Iterable
@@ -52,8 +51,8 @@ class Probe:
         while True:
             try:
                 function, arguments = records.receive(link)
-            except (EOFError, ConnectionError):  # the command is gone, and its server follows it
-                os.killpg(0, signal.SIGKILL)
+            except (EOFError, ConnectionError):  # the command has gone
+                return
             try:
                 with torch.inference_mode():
                     answer = function(self, *arguments)

@@ -5,24 +5,37 @@ The engine and the plugin are imported afresh in each fork, under that fork's ow
 
 import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
 from dsv41_moe.adapter import process
 
 
-def _enter(inherited, enter, *arguments):
+def _answer(environment, folder, log):
+    os.setpgid(0, 0)
     os.environ.clear()
-    os.environ.update(inherited)
-    enter(*arguments)
+    os.environ.update(environment)
+    with log.open("wb") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    process._answer(folder)
 
 
-def _pool(count, spawn, enter, arguments):
-    if arguments[0].get("TRITON_INTERPRET") != "1":
-        return ProcessPoolExecutor(count, spawn, enter, arguments)
+@contextmanager
+def _forked(folder, variables, log):
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(["tests.adapter.libraries"])
-    return ProcessPoolExecutor(count, server, _enter, (dict(os.environ), enter, *arguments))
+    fork = server.Process(target=_answer, args=({**os.environ, **variables}, folder, log))
+    with process._warded() as (_, ward):
+        fork.start()
+        ward(fork.pid)
+        yield SimpleNamespace(poll=lambda: fork.exitcode)
+
+
+def _answering(fresh, folder, variables, log):
+    return (_forked if variables.get("TRITON_INTERPRET") == "1" else fresh)(folder, variables, log)
 
 
 def install():
-    process.ProcessPoolExecutor = _pool
+    process._answering = partial(_answering, process._answering)

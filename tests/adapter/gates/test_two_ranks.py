@@ -30,7 +30,7 @@ def serving(tiny):
 @pytest.fixture(scope="module")
 def session(engine, serving):
     path = python_path(behind=ROOT)
-    with open_session(engine, serving, STRICT | {"PYTHONPATH": path}) as session:
+    with open_session(engine, serving, STRICT | {"PYTHONPATH": path}, print) as session:
         yield session
 
 
