@@ -20,6 +20,7 @@ ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACK
 """The variables under which any engine runs with no GPU."""
 SELF_CONTAINED = {
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TIKTOKEN_ENCODINGS_BASE": os.devnull,  # or serving gpt-oss downloads Harmony's vocabulary
 }

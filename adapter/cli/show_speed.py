@@ -1,14 +1,12 @@
 """The results of `bench` and `tune`, as a person reads them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from rich import box
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Column, Table
 
-from dsv41_moe.adapter.cli.show import plain_console
+from dsv41_moe.adapter.cli.show import plain_console, print_table
 
 if TYPE_CHECKING:
     from dsv41_moe.adapter.bench.model import ModelResult
@@ -16,19 +14,6 @@ if TYPE_CHECKING:
     from dsv41_moe.adapter.bench.run import BenchResult
     from dsv41_moe.adapter.bench.tune import TuneResult
     from dsv41_moe.adapter.tuning.race import Heat
-
-_WIDEST = 200
-
-
-def _print_table(rows: Sequence[Mapping[str, str]]) -> None:
-    """At its full width in any terminal, since a figure that is cut short is a wrong one."""
-    headings = list(dict.fromkeys(heading for row in rows for heading in row))
-    table = Table(*(Column(text, justify="right") for text in headings), box=box.SIMPLE_HEAD)
-    for row in rows:
-        table.add_row(*(row.get(heading, "-") for heading in headings))
-    console = plain_console()
-    console.width = _WIDEST
-    console.print(table)
 
 
 def _times(ratio: float | None) -> str:
@@ -74,7 +59,7 @@ def _show_shape(shape: "ShapeResult") -> None:
     for name, cause in shape.unavailable.items():
         console.print(f"{name} is unavailable: {cause}")
     for cells in (_speed, _costs):
-        _print_table(list(map(cells, shape.points)))
+        print_table(list(map(cells, shape.points)))
 
 
 def show_bench(result: "BenchResult") -> None:
@@ -97,7 +82,7 @@ def show_model(result: "ModelResult") -> None:
     console.print(_machine(result))
     console.print(result.model + (", with dummy weights" if result.dummy_weights else ""))
     console.print(f"{result.summary}\nstock: {result.stock_kernels}")
-    _print_table(
+    print_table(
         [
             {"step": step.kind, "requests": str(step.requests), "tokens": str(step.tokens)}
             | {f"{name} ms": f"{ms:.2f}" for name, ms in step.ms.items()}
@@ -132,7 +117,7 @@ def show_tune(result: "TuneResult") -> None:
             f"\n{layer.name}: {geometry.experts} experts of {geometry.hidden} x "
             f"{geometry.intermediate}, top-{geometry.top_k}, {geometry.precision}"
         )
-        _print_table(
+        print_table(
             [
                 {
                     "rows": str(heat.rows),

@@ -90,7 +90,7 @@ def _settings() -> str:
 def _checks(target: Target, deployment: Deployment | None) -> Iterator[Check]:
     if _dsv41_moe_boot.is_off():
         detail = f"{SWITCH} turns the plugin off: the engine serves on its own kernels, unchecked"
-        yield Check("settings", True, "warning", detail)
+        yield Check("settings", True, "warning", detail, remedy="unset it to turn the plugin on")
         return
     yield (first := _attempt("settings", _settings))
     if not first.ok:

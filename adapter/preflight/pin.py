@@ -19,8 +19,6 @@ from dsv41_moe.adapter.process import run_together, scratch_folder
 from dsv41_moe.adapter.settings import SWITCH, WAY_BACK
 from dsv41_moe.kernels.moe import Refusal, has_kernels
 
-RANK_COUNTS = (2, 4, 8)
-
 
 class PinResult(msgspec.Struct, frozen=True):
     ok: bool
@@ -82,8 +80,6 @@ def _probe(engine: Engine, candidate: Pin, ranks: int, gpu: bool) -> list[Probe]
 
 
 def run_pin(engine: Engine, out: Path, ranks: int, progress: Callable[[str], None]) -> PinResult:
-    if ranks not in RANK_COUNTS:
-        raise Refusal(f"--tp is {ranks}", "2, 4 or 8", "choose one")
     out = Path(os.path.realpath(out))
     _require_writable(out)
     installed, newest = Installed(engine.target), built_in_pins(engine.target)[-1]

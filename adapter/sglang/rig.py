@@ -4,19 +4,21 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.model_executor.model_runner import ModelRunner
+from transformers import dynamic_module_utils
 
 from dsv41_moe.adapter.drift.patch import Around, Function
 from dsv41_moe.adapter.probe.agent import Probe
 from dsv41_moe.adapter.probe.taps import Taps
 from dsv41_moe.adapter.sglang import scheduler
 from dsv41_moe.adapter.sglang.translate import name_of
+from dsv41_moe.kernels.refusal import Refusal
 
 
 def _buffers(holder: Any, name: str = "pool") -> Iterator[torch.Tensor]:
@@ -61,7 +63,22 @@ def _load(stock: Function, runner: Any) -> None:
     runner.sample = partial(_sample, probe, runner.sample)
 
 
+def _refuse_code(name: str, *_: Any, **__: Any) -> NoReturn:
+    raise Refusal(
+        f"SGLang would run the model's own code, for {name}",
+        "an architecture that SGLang has, or your consent",
+        "read that code, and then pass --engine-args=--trust-remote-code",
+    )
+
+
+def _bar_models_code() -> None:
+    """For an architecture that it lacks, SGLang imports a model's code whether trusted or not."""
+    if "--trust-remote-code" not in sys.argv:
+        dynamic_module_utils.get_class_in_module = _refuse_code
+
+
 def run_scheduler(*args: Any, **kwargs: Any) -> None:
+    _bar_models_code()
     ModelRunner.load_model = Around(ModelRunner.load_model, _load)
     scheduler.run_scheduler(*args, **kwargs)
 
@@ -74,6 +91,8 @@ def main() -> None:
 
     load_plugins()
     scheduler.install_stand_ins()
+    scheduler.meet_in_a_file()
+    _bar_models_code()
     try:
         launch_server(prepare_server_args(sys.argv[1:]), run_scheduler_process_func=run_scheduler)
     finally:

@@ -1,6 +1,9 @@
 """The scheduler process of an engine that our commands start, which says what it converted."""
 
+import os
 import threading
+from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from sglang.srt.entrypoints.engine import Engine
@@ -21,6 +24,11 @@ def install_stand_ins() -> None:
         from dsv41_moe.adapter.sglang import cpu
 
         cpu.install()
+
+
+def meet_in_a_file() -> None:
+    """Or the ranks would meet at a store of torch's, which listens on every interface."""
+    os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = Path(mkdtemp(), "ranks").as_uri()
 
 
 def _leave_dense_layers() -> None:
@@ -57,6 +65,7 @@ class ReportingEngine(Engine):
 
     def __init__(self, **arguments: Any) -> None:
         install_stand_ins()
+        meet_in_a_file()
         super().__init__(**arguments)
 
     def reports(self) -> list[ModelReport]:

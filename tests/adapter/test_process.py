@@ -1,9 +1,11 @@
 import os
 import tempfile
+import time
+from functools import partial
 
 import pytest
 
-from dsv41_moe.adapter.process import ProcessFailed, run_apart
+from dsv41_moe.adapter.process import ProcessFailed, python, run_apart, run_together
 from dsv41_moe.adapter.settings import enabled
 from dsv41_moe.kernels.refusal import Refusal
 
@@ -47,3 +49,16 @@ def test_a_failure_names_the_log_that_explains_it(logs, call, logged):
     (log,) = logs()
     assert str(log) in str(caught.value)
     assert logged in log.read_text()
+
+
+def test_one_failure_ends_the_calls_that_would_wait_for_it(logs, tmp_path):
+    with pytest.raises(ProcessFailed, match="status 3, after 'last words'"):
+        run_together([({}, partial(time.sleep, 3600)), ({}, die)])
+    assert list(tmp_path.iterdir()) == logs()
+
+
+def test_code_in_the_working_folder_is_not_run(tmp_path, monkeypatch):
+    (tmp_path / "this.py").write_text("raise SystemExit(9)")
+    monkeypatch.chdir(tmp_path)
+    with python(["-m", "this"], {}, tmp_path / "log") as process:
+        assert process.wait() == 0

@@ -1,6 +1,7 @@
 """Exit status, output and refusals of the commands."""
 
 import json
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -71,10 +72,30 @@ def test_the_engine_is_the_named_or_the_installed_one(flags, installed, title):
         ["bench", "--requests=4"],
         ["bench", "model", "--plans"],
         ["tune", "--shape=oss120", "--ep"],
+        ["check", "--tp=2"],
+        ["pin", "--out=pin.json", "--tp=3"],
+        ["plan"],
+        ["--nope"],
     ],
 )
-def test_misuse_is_status_2(arguments):
-    assert run(*arguments).exit_code == 2
+def test_misuse_is_status_2_and_still_one_object(arguments):
+    plain, as_json = run(*arguments), run(*arguments, "--json")
+    assert (plain.exit_code, as_json.exit_code, plain.stdout) == (2, 2, "")
+    answer = json.loads(as_json.stdout)
+    assert answer["ok"] is False
+    assert answer["error"] in plain.stderr
+
+
+def test_the_version_is_the_packages():
+    assert run("--version").stdout == f"dsv41-moe {version('dsv41-moe')}\n"
+
+
+def test_text_wraps_between_words_in_a_terminal_and_is_one_line_in_a_pipe():
+    variables = {"DSV41_MOE_LADER": "1", "COLUMNS": "80"}
+    assert max(map(len, run("check", **variables).stdout.splitlines())) > 80
+    lines = run("check", FORCE_COLOR="1", **variables).stdout.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert all(line.startswith(" " * 18) for line in lines[1:-1])
 
 
 def test_a_failed_demo_shows_the_models_text_as_text_and_is_status_1():

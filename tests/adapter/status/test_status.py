@@ -1,5 +1,6 @@
 """From the ledgers to Prometheus's text, and from there to `dsv41-moe status`."""
 
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -64,13 +65,16 @@ def test_each_ranks_layers_with_their_counts_and_reasons(served, typed):
 
 def test_a_fault_fails_and_the_table_has_a_servers_text_as_text(served):
     served.ledgers[1].words[FAULT] = 1 * 256 + 1
+    served.ledgers[1].words[counters_at(0).start + 1] = 9
     result = run("status", served.at)
     rows = [line.split() for line in result.stdout.splitlines()]
     assert result.exit_code == 1
-    assert [row for row in rows if row[-1:] == ["1"]] == [
-        ["1", "layers.10", "hopper,", "fp8", "0", "0", "1"]
+    assert [row[1:] for row in rows if row[:1] == ["layers.2"]] == [
+        ["0-1", "hopper,", "fp8", "0", "0-9"]
     ]
-    assert 'a "quoted" [bold]reason\\[2J' in result.stdout
+    assert "layers.10 on rank 1 met fault 1: an id names no expert." in result.stdout
+    assert 'ranks 0-1 is left to the engine: a "quoted" [bold]reason\\[2J' in result.stdout
+    assert "Ranks 0-1: 3 of 4 expert layers converted" in result.stdout
     assert "FAILED: a layer met a fault" in result.stdout
 
 
@@ -78,13 +82,25 @@ def test_a_server_with_no_layer_of_ours_fails(served):
     served.body = b'dsv41_moe_layer_declined{rank="0",layer="a",reason="b"} 1\n'
     assert "FAILED: no layer is ours" in run("status", served.at).stdout
     served.body = b"vllm:generation_tokens_total 5\n"
-    assert "has no series of ours" in run_json("status", served.at)["error"]
+    assert "runs on the engine's own kernels" in run_json("status", served.at)["error"]
+
+
+def test_a_server_that_does_not_listen_yet_may_be_loading():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        assert "still loading" in run_json("status", f"127.0.0.1:{bound.getsockname()[1]}")["error"]
+
+
+def test_this_host_is_not_reached_through_a_proxy(served):
+    proxy = f"http://{served.at}"  # which would answer a whole URL with 404
+    assert run_json("status", served.at, http_proxy=proxy, no_proxy="")["ok"]
 
 
 @pytest.mark.parametrize(
     ("typed", "body", "found"),
     [
-        ("{}/elsewhere", None, "404"),
+        ("{}/elsewhere", None, "--enable-metrics"),
+        ("{}", b"<html>", "nor any of vLLM's or SGLang's"),
         ("{}", b'dsv41_moe_calls_total{layer="a"} 1\n', "cannot be read"),
         ("{}", b'dsv41_moe_calls_total{rank="0",layer="a"} +Inf\n', "cannot be read"),
         ("{}", b"\xff\xfe", "cannot be read"),
