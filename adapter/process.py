@@ -4,6 +4,7 @@ An engine needs a process of its own: it reads its environment on import, and pr
 Run as a module, this is such a process.
 """
 
+import getpass
 import os
 import pickle
 import subprocess
@@ -49,14 +50,21 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
         yield folder
 
 
+def _lasting_cache() -> dict[str, str]:
+    """Torch keeps what it compiles among the temporary files. This is its usual place."""
+    try:
+        name = f"torchinductor_{getpass.getuser()}"
+    except (KeyError, OSError):  # a container's user may have no name
+        name = f"torchinductor_uid_{os.getuid()}"
+    return {"TORCHINDUCTOR_CACHE_DIR": str(Path(tempfile.gettempdir(), name))}
+
+
 @contextmanager
 def python(
     arguments: Sequence[str], variables: Mapping[str, str], log: Path, pass_fds: Sequence[int] = ()
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A Python whose children and temporary files end with it, at the end of the block."""
     with ExitStack() as reap, _warded() as (folder, ward), log.open("wb") as output:
-        # Torch would keep this cache among the temporary files.
-        cache = {"TORCHINDUCTOR_CACHE_DIR": str(folder.with_name(f"torchinductor_{os.getuid()}"))}
         # The working folder may be a model's, whose code must not stand in for a library.
         own = {"TMPDIR": str(folder), "PYTHONSAFEPATH": "1"}
         process = subprocess.Popen(
@@ -64,7 +72,7 @@ def python(
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env={**cache, **os.environ, **own, **variables},
+            env={**_lasting_cache(), **os.environ, **own, **variables},
             pass_fds=pass_fds,
             process_group=0,
         )

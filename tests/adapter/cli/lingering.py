@@ -1,6 +1,5 @@
 """The command line with one more command, whose engine makes a mess and never ends."""
 
-import json
 import os
 import subprocess
 import tempfile
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from dsv41_moe.adapter.cli import options
 from dsv41_moe.adapter.cli.app import app
+from dsv41_moe.adapter.files import write_json
 from dsv41_moe.adapter.process import kept_on_failure, python
 
 
@@ -23,7 +23,7 @@ def _engine(report):
     queue, rank = SharedMemory(create=True, size=1), subprocess.Popen(["sleep", "60"])
     tempfile.mkdtemp()
     paths = f"/dev/shm/{queue.name}", f"/proc/{os.getpid()}/exe", f"/proc/{rank.pid}/exe"
-    report.write_text(json.dumps(paths))
+    write_json(report, paths)
     time.sleep(60)
 
 

@@ -14,6 +14,7 @@ import pytest
 
 from dsv41_moe.adapter.cli import progress
 from dsv41_moe.adapter.cli.app import app
+from dsv41_moe.adapter.gates.drill import comes_true
 from tests.adapter.cli.command import run, run_json
 from tests.adapter.server import ROOT
 from tests.paths import python_path
@@ -24,7 +25,7 @@ MAIN = "from dsv41_moe.adapter.cli.app import app; app()"
 @pytest.fixture
 def lingering(tmp_path):
     """A command at work, and a way to list what it has made."""
-    os.mkfifo(report := tmp_path / "report")
+    report = tmp_path / "report"
     (temporary := tmp_path / "temporary").mkdir()
     arguments = "tests.adapter.cli.lingering", "linger", report, "--json"
     with subprocess.Popen(
@@ -35,6 +36,7 @@ def lingering(tmp_path):
         text=True,
         process_group=0,
     ) as command:
+        assert comes_true(report.exists)
         paths = list(map(Path, json.loads(report.read_text())))
         assert all(map(Path.exists, paths))
         yield command, lambda: [*filter(Path.exists, paths), *temporary.iterdir()]
