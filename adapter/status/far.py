@@ -12,7 +12,6 @@ from itertools import count
 from typing import Any
 
 import msgspec
-from torch import distributed
 
 from dsv41_moe.adapter.status.ledger import LATCH, LINGER_SECONDS, Ledger
 from dsv41_moe.adapter.status.report import Relay
@@ -27,6 +26,8 @@ _FAULT_WORDS = LINGER_SECONDS + 1
 
 def connect(host: str, port: int, timeout: timedelta) -> Any:
     """A connection of its own: one that waits for a key holds up all others who share it."""
+    from torch import distributed  # which a reader of metrics does without
+
     store = distributed.TCPStore(host, port, timeout=timeout, wait_for_workers=False)  # type: ignore[attr-defined]
     return distributed.PrefixStore("dsv41_moe/relays", store)  # type: ignore[attr-defined]
 

@@ -82,7 +82,7 @@ class ModelReport(msgspec.Struct, frozen=True):
 
 
 class Relay(msgspec.Struct, frozen=True):
-    """Where to ask for a host's ledgers: torch's key-value store, and a queue in it."""
+    """Where to ask for a host's ledgers: torch's key-value store, and the start of its keys."""
 
     host: str
     port: int
