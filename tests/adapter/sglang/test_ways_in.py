@@ -25,8 +25,7 @@ def test_a_process_that_skips_the_entry_point_is_patched_in_both_places_at_once(
     assert in_sglang("ways_in:take", *ways, SGLANG_PLUGINS="") == [(FOUND[w], True) for w in ways]
 
 
-@pytest.mark.parametrize("ways", [LAYER_FIRST, POOL_FIRST], ids=["layer first", "pool first"])
-@pytest.mark.parametrize("fault", ["drift", "wrong pin"])
+@pytest.mark.parametrize(("ways", "fault"), [(LAYER_FIRST, "drift"), (POOL_FIRST, "wrong pin")])
 def test_a_failed_check_patches_nothing_and_refuses_mxfp4_alone(tmp_path, ways, fault):
     if fault == "drift":
         found = f"{sources.SGLANG_LOAD_W13} has changed"

@@ -125,8 +125,18 @@ def _widen_last_shard(tensors):
     tensors["w13_scale"][-1, -1, 1] -= 20
 
 
-def run_layers(folder, index, ranks, expert_parallel):
-    load_general_plugins()
-    with standalone.rank(Rank(folder, index, ranks, expert_parallel), ROWS):
+def _run_all(place, ranks):
+    place.folder.mkdir(exist_ok=True)
+    with standalone.rank(place, ROWS):
         results = {family: _run(family, family, ranks) for family in FAMILIES}
         return results | {"wide": _run("wide", "deepseek", ranks, _widen_last_shard)}
+
+
+def run_layers(folder, index, setups):
+    """For each setup that has a rank of this index."""
+    load_general_plugins()
+    return {
+        name: _run_all(Rank(folder / name, index, ranks, expert_parallel), ranks)
+        for name, (ranks, expert_parallel) in setups.items()
+        if index < ranks
+    }

@@ -1,6 +1,7 @@
 """vLLM's real layers, found through the installed entry point, against float64."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 
@@ -11,12 +12,11 @@ pytestmark = pytest.mark.vllm
 
 # Wider than the kernels' own: each rank rounds its sum to bf16, and the all-reduce rounds again.
 BOUNDS = {"fp8": 0.06, "bf16": 0.005}
-SETUPS = {"tp1": (1, False), "tp2": (2, False), "ep2": (2, True), "gpu": (1, False)}
+ON_A_CPU = {"tp2": (2, False), "ep2": (2, True), "tp1": (1, False)}
+ON_A_GPU = {"gpu": (1, False)}
 
 
-@pytest.fixture(
-    scope="module", params=["tp1", "tp2", "ep2", pytest.param("gpu", marks=pytest.mark.gpu)]
-)
+@pytest.fixture(scope="module", params=[*ON_A_CPU, pytest.param("gpu", marks=pytest.mark.gpu)])
 def setup(request):
     return request.param
 
@@ -27,16 +27,26 @@ def release(request):
 
 
 @pytest.fixture(scope="module")
-def ranks(setup, release, tmp_path_factory):
-    source = sources.release_folder(release)
-    folder, (count, expert_parallel) = tmp_path_factory.mktemp(setup), SETUPS[setup]
+def processes(tmp_path_factory):
+    """The setups of a device take turns in the same processes, one for each rank."""
 
-    def run(index):
-        arguments = folder, index, count, expert_parallel
-        return in_vllm("ranks:run_layers", *arguments, gpu=setup == "gpu", source=source)
+    @cache
+    def results(release, gpu):
+        folder, setups = tmp_path_factory.mktemp("ranks"), ON_A_GPU if gpu else ON_A_CPU
+        source, count = sources.release_folder(release), 1 if gpu else 2
 
-    with ThreadPoolExecutor(count) as threads:
-        return list(threads.map(run, range(count)))
+        def run(index):
+            return in_vllm("ranks:run_layers", folder, index, setups, gpu=gpu, source=source)
+
+        with ThreadPoolExecutor(count) as threads:
+            return list(threads.map(run, range(count)))
+
+    return results
+
+
+@pytest.fixture(scope="module")
+def ranks(setup, release, processes):
+    return [each[setup] for each in processes(release, setup == "gpu") if setup in each]
 
 
 @pytest.mark.parametrize(
