@@ -4,8 +4,9 @@ from dsv41_moe.adapter.layer.claim import LayerSpec, refusal
 from dsv41_moe.adapter.layer.handover import hand_over, on_every_rank
 from dsv41_moe.adapter.layer.life import Layer, cache_key
 from dsv41_moe.adapter.layer.obstacles import Obstacle
-from dsv41_moe.adapter.layer.register import Register, audit, left, was_declined
+from dsv41_moe.adapter.layer.register import Register, audit, left
 from dsv41_moe.adapter.layer.runtime import Runtime
+from dsv41_moe.adapter.layer.shard import Shard
 
 __all__ = [
     "Layer",
@@ -13,11 +14,11 @@ __all__ = [
     "Obstacle",
     "Register",
     "Runtime",
+    "Shard",
     "audit",
     "cache_key",
     "hand_over",
     "left",
     "on_every_rank",
     "refusal",
-    "was_declined",
 ]

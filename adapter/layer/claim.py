@@ -34,7 +34,8 @@ class LayerSpec:
     dtype: torch.dtype
     device: torch.device
     limits: Limits
-    captures_graphs: bool
+    eager_flags: str
+    """The engine's flags that turn its CUDA graphs off, or nothing if it captures none."""
     from_checkpoint: bool = True
     """False if a loader will leave this shard's scales as they are."""
 
@@ -42,9 +43,8 @@ class LayerSpec:
         return Geometry(self.experts, self.hidden, self.intermediate, self.top_k, precision)
 
     def first_precision(self, settings: Settings) -> Precision:
-        return settings.first_precision(
-            self.trained_with_fp8 and not devices.lacks_fp8(self.device)
-        )
+        left = devices.narrow_precision(settings.precision, settings.backend, self.device)
+        return settings.first_precision(self.trained_with_fp8) if left == "auto" else left
 
 
 def refusal(name: str, obstacle: Obstacle) -> Refusal:
@@ -84,11 +84,11 @@ def _obstacles(spec: LayerSpec, settings: Settings) -> Iterator[Obstacle]:
         yield Obstacle(f"activations are {spec.dtype}", "bfloat16", "pass --dtype bfloat16")
     if settings.backend != "reference" and (obstacle := device_obstacle(spec.device, settings)):
         yield obstacle
-    if settings.backend == "reference" and on_gpu and spec.captures_graphs:
+    if settings.backend == "reference" and on_gpu and spec.eager_flags:
         yield Obstacle(
             f"{SWITCH}_BACKEND=reference waits for the device, and CUDA graphs are on",
             "eager execution for the reference backend",
-            f"turn CUDA graphs off, unset {SWITCH}_BACKEND",
+            f"pass {spec.eager_flags}, unset {SWITCH}_BACKEND",
         )
 
 

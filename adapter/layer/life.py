@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from copy import copy
 from importlib.metadata import version
 from typing import Literal
 
@@ -156,8 +157,7 @@ class Layer:
 
     def _refusal(self) -> Refusal:
         """Why it is closed. An open layer turns down only a second conversion."""
-        stop = self._stop or refusal(self.spec.name, RELOADING)
-        return Refusal(stop.found, stop.required, stop.remedy)
+        return copy(self._stop) or refusal(self.spec.name, RELOADING)
 
     def packed(self) -> dict[str, torch.Tensor]:
         """The tensors that the kernels read. They never move."""
@@ -212,7 +212,7 @@ class Layer:
                     checkpoint, self.spec.activation, experts.precision, experts.backend
                 ).tensors()
         except Refusal as error:
-            self._stop = Refusal(error.found, error.required, error.remedy)  # less its frames
+            self._stop = copy(error)  # less its frames
             raise
         packed = experts.tensors()
         for key, tensor in packed.items():

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dsv41_moe.adapter.settings import SWITCH
-from dsv41_moe.kernels.plans import GROUP
 
 
 class Obstacle(NamedTuple):
@@ -15,6 +14,7 @@ class Obstacle(NamedTuple):
     remedy: str = ""
 
 
+FROM_CHECKPOINT = "load the model from its checkpoint, with no --load-format flag"
 RELOADING = Obstacle(
     "its weights are being loaded a second time, over the converted ones",
     "a checkpoint's tensors, in an update that the engine begins and finishes",
@@ -38,7 +38,7 @@ TOO_WIDE_NOW = Obstacle(
 UNCONVERTED = Obstacle(
     "its weights reached our kernels unconverted",
     "weights that went through the engine's post-load step, and were not replaced since",
-    "load the model with one of the engine's own load formats",
+    FROM_CHECKPOINT,
 )
 OTHER_FORMAT = Obstacle(
     "its experts are not MXFP4",
@@ -76,13 +76,3 @@ def foreign_format(engine: str, holder: object, backend_flag: str) -> Obstacle:
         f"a checkpoint that docs/support.md lists, on {engine}'s ordinary expert layer",
         f"serve such a checkpoint with no {backend_flag} flag",
     )
-
-
-def split_groups(shard: int, ranks: int) -> Iterator[Obstacle]:
-    """Only gpt-oss's loaders split by whole groups, and leave zeros to end the last shard."""
-    if shard % GROUP:
-        yield Obstacle(
-            f"{ranks} ranks get {shard} of its {ranks * shard} intermediate columns each",
-            f"a multiple of {GROUP} on each rank",
-            "choose another --tensor-parallel-size",
-        )

@@ -19,10 +19,6 @@ from dsv41_moe.kernels.refusal import Refusal
 _REASON = "_dsv41_moe_declined"
 
 
-def was_declined(module: Any) -> bool:
-    return hasattr(module, _REASON)
-
-
 def left(name: str, module: Any, obstacle: obstacles.Obstacle | None, strict: int) -> Decline:
     """An expert layer that is not ours. It has an `obstacle` if its experts are MXFP4."""
     if obstacle and strict:

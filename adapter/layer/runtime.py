@@ -111,7 +111,8 @@ class Runtime:
     def _enter_in_ledger(self, experts: Experts, lanes: Sequence[Workspace]) -> None:
         experts.tag = next(self._tags)
         if experts.tag >= MAX_LAYERS:
-            raise Refusal("it is one too many", f"{MAX_LAYERS} in a process", "restart the process")
+            found = f"its engine has {MAX_LAYERS} other layers of ours on this rank"
+            raise Refusal(found, f"at most {MAX_LAYERS} in all", "raise --pipeline-parallel-size")
         words = _words(self.ledger, experts.device.type == "cuda")
         experts.counters = words[counters_at(experts.tag)]
         for workspace in lanes:

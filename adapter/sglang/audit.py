@@ -7,14 +7,13 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 
 from dsv41_moe.adapter.layer import Layer, audit, left
 from dsv41_moe.adapter.sglang import formats, translate
-from dsv41_moe.adapter.sglang.method import Dsv41Method
+from dsv41_moe.adapter.sglang.method import method_of
 from dsv41_moe.adapter.status import Decline, ModelReport
 
 
 def examine(name: str, module: Any, strict: int) -> Layer | Decline | None:
     """A module's expert layer if it is one, or a refusal if it is not ours and must be."""
-    method = getattr(module, "quant_method", None)
-    if isinstance(method, Dsv41Method):
+    if method := method_of(module):
         return method.claimed
     if (holder := formats.mxfp4_holder(module)) is not None:
         return left(name, module, translate.foreign_format(holder), strict)

@@ -1,10 +1,10 @@
 """Our quantisation method: the parameters that SGLang's loaders fill, in front of our kernels."""
 
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import partial
 from threading import Lock
-from typing import Any, ClassVar
-from weakref import WeakSet
+from typing import Any
 
 import torch
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
@@ -18,7 +18,7 @@ from dsv41_moe.adapter.sglang.parameters import Storage
 from dsv41_moe.kernels.refusal import Refusal
 
 _DISCARDED = obstacles.DISCARDED._replace(
-    remedy="send a whole update, pass --enable-weights-cpu-backup"
+    remedy="send a whole update, restart the server with --enable-weights-cpu-backup"
 )
 
 
@@ -29,7 +29,6 @@ class Dsv41Method(FusedMoEMethodBase):
     """
 
     fuse_routed_scaling_factor_in_topk = True
-    converted: ClassVar[WeakSet["Dsv41Method"]] = WeakSet()
 
     def __init__(self, claimed: Layer, storage: Storage) -> None:
         self.claimed, self._storage = claimed, storage
@@ -76,7 +75,7 @@ class Dsv41Method(FusedMoEMethodBase):
                 self.close(obstacles.RELOADING)
                 self.claimed.converted()
         except Refusal as error:
-            self.turned_down = Refusal(error.found, error.required, error.remedy)  # less its frames
+            self.turned_down = copy(error)  # less its frames
             raise
 
     def _convert(self, layer: Any) -> None:
@@ -92,7 +91,6 @@ class Dsv41Method(FusedMoEMethodBase):
         )
         hand_over(layer, packed, self._storage.packed_names())
         calls.enlist(self.claimed, layer.w13_weight)
-        self.converted.add(self)
         self._loading = False
 
     def _set_up_dispatch(self, layer: Any) -> None:
@@ -112,7 +110,7 @@ class Dsv41Method(FusedMoEMethodBase):
         """The memory saver has given back, at the same addresses, what loading allocated."""
         if self._map is not None:
             self._map.copy_(self._local)
-        if not self._backed_up:
+        if self.claimed.was_converted and not self._backed_up:
             self.close(_DISCARDED)
 
     def close(self, obstacle: Obstacle) -> None:
@@ -142,3 +140,9 @@ class Dsv41DeepEPMethod(Dsv41Method):
         return DeepEPNormalCombineInput(
             total, dispatch_output.topk_ids, dispatch_output.topk_weights
         )
+
+
+def method_of(module: Any) -> Dsv41Method | None:
+    """Of a layer that is ours."""
+    method = getattr(module, "quant_method", None)
+    return method if isinstance(method, Dsv41Method) else None

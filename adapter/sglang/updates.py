@@ -1,5 +1,7 @@
 """Hooks on what changes a running server's weights: updates, load balancing, the memory saver."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +11,29 @@ from sglang.srt.runtime_context import get_parallel
 
 from dsv41_moe.adapter.drift.patch import Function, Hooks
 from dsv41_moe.adapter.layer import Obstacle, obstacles, refusal
-from dsv41_moe.adapter.sglang.method import Dsv41Method
+from dsv41_moe.adapter.sglang.method import Dsv41Method, method_of
 from dsv41_moe.kernels.refusal import Refusal
 
 _UPDATER = f"{weight_updater.__name__}.WeightUpdater"
+_SAVER = "sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAdapterReal"
+_BALANCER = "sglang.srt.eplb.expert_location_updater"
+
+
+def hooks(methods: Iterable[Dsv41Method]) -> Hooks:
+    """`methods` follows all of this process's, since the memory saver knows of no model."""
+    return {
+        f"{_UPDATER}.update_weights_from_disk": _from_disk,
+        f"{_UPDATER}.update_weights_from_tensor": _from_tensors,
+        f"{_UPDATER}.end_weight_update": _end_update,
+        f"{_SAVER}.resume": partial(_resume, methods),
+        f"{_BALANCER}.update_expert_weights_single_layer": _move_experts,
+    }
 
 
 def _methods(updater: Any) -> dict[str, Dsv41Method]:
     """By the name of their layer."""
     modules = updater.get_model().named_modules()
-    methods = ((name, getattr(module, "quant_method", None)) for name, module in modules)
-    return {name: method for name, method in methods if isinstance(method, Dsv41Method)}
+    return {name: method for name, module in modules if (method := method_of(module))}
 
 
 def _from_disk(stock: Function, updater: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,10 +72,10 @@ def _end_update(stock: Function, updater: Any, **kwargs: Any) -> Any:
         return str(error)
 
 
-def _resume(stock: Function, saver: Any, tag: str) -> Any:
+def _resume(methods: Iterable[Dsv41Method], stock: Function, saver: Any, tag: str) -> Any:
     outcome = stock(saver, tag)
     if tag == GPU_MEMORY_TYPE_WEIGHTS:
-        for method in Dsv41Method.converted:
+        for method in methods:
             method.wake()
     return outcome
 
@@ -79,12 +93,3 @@ def _move_experts(
     if [(each.shape, each.dtype) for each in tensors] != [(s.shape, s.dtype) for s in spares]:
         spares = [torch.empty_like(tensor) for tensor in tensors]
     return stock(routed_experts_weights=tensors, temp_buffers=spares, **places)
-
-
-HOOKS: Hooks = {
-    f"{_UPDATER}.update_weights_from_disk": _from_disk,
-    f"{_UPDATER}.update_weights_from_tensor": _from_tensors,
-    f"{_UPDATER}.end_weight_update": _end_update,
-    "sglang.srt.utils.torch_memory_saver_adapter._TorchMemorySaverAdapterReal.resume": _resume,
-    "sglang.srt.eplb.expert_location_updater.update_expert_weights_single_layer": _move_experts,
-}

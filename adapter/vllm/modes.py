@@ -10,7 +10,7 @@ from dsv41_moe.adapter.drift.classes import has_class
 from dsv41_moe.adapter.layer import LayerSpec, Obstacle, obstacles
 from dsv41_moe.adapter.planning import Gather
 
-BACKENDS = (
+_BACKENDS = (
     "allgather_reducescatter",
     "deepep_high_throughput",
     "deepep_v2",
@@ -20,27 +20,57 @@ BACKENDS = (
 )
 """Those that deliver a bf16 row for each token, with the ids of all ranks' experts or -1, and take
 back its weighted sum. The others batch or group rows by expert, or leave dispatch to kernels."""
-_OTHER_BACKEND = f"choose {', '.join(BACKENDS[:3])} or one of FlashInfer's"
+_OTHER_BACKEND = f"pass --all2all-backend with one of {', '.join(_BACKENDS)}"
+_CONVERTED_FORMATS = (
+    "sharded_state",
+    "runai_streamer_sharded",
+    "ipc_cache",
+    "model_share",
+    "modelexpress",
+)
+"""These load weights as another server's kernels have laid them out, which can be in a checkpoint's
+shapes."""
 
 
 def unserved_modes(layer: Any, config: Any) -> Iterator[Obstacle]:
     moe = layer.moe_config
     parallel, offload = moe.moe_parallel_config, config.offload_config
     offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-    backend = parallel.all2all_backend
+    backend, load_format = parallel.all2all_backend, config.load_config.load_format
     dispatches = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
     expands = parallel.use_deepep_v2_kernels and getattr(
         config.kernel_config, "deepep_v2_do_expand", False
     )
     return obstacles.modes(
         (moe.moe_backend != "auto", f"--moe-backend {moe.moe_backend}", "drop that flag"),
-        (config.kernel_config.monokernel, "latency-specialised decode", "drop --monokernel"),
-        (moe.is_lora_enabled, "LoRA on experts", "leave them out of --lora-target-modules"),
-        (parallel.pcp_size > 1, "prefill context parallelism", "turn it off"),
+        (
+            config.kernel_config.monokernel,
+            "latency-specialised decode",
+            "drop --monokernel and any decode_backend in --additional-config",
+        ),
+        (
+            moe.is_lora_enabled,
+            "LoRA on experts",
+            "drop --enable-lora, from vLLM 0.36 on pass --lora-target-modules without `experts`",
+        ),
+        (
+            parallel.pcp_size > 1,
+            "prefill context parallelism",
+            "drop --prefill-context-parallel-size",
+        ),
         (config.parallel_config.enable_elastic_ep, "elastic scaling", "drop --enable-elastic-ep"),
-        (dispatches and backend not in BACKENDS, f"--all2all-backend {backend}", _OTHER_BACKEND),
-        (expands, "DeepEP's rows grouped by expert", "turn deepep_v2_do_expand off"),
-        (offloads, "weight offloading", "turn it off"),
+        (dispatches and backend not in _BACKENDS, f"--all2all-backend {backend}", _OTHER_BACKEND),
+        (
+            expands,
+            "DeepEP's rows grouped by expert",
+            "drop deepep_v2_do_expand from --kernel-config",
+        ),
+        (offloads, "weight offloading", "drop --cpu-offload-gb and --offload-group-size"),
+        (
+            load_format in _CONVERTED_FORMATS,
+            f"--load-format {load_format}",
+            obstacles.FROM_CHECKPOINT,
+        ),
         (has_class(layer, "substituted"), "expert substitution", ""),
         (layer.apply_router_weight_on_input, "routing weights applied to the input", ""),
     )

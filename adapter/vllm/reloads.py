@@ -29,12 +29,12 @@ _BALANCED = Obstacle(
 _AROUND_LOADERS = Obstacle(
     "vLLM's loader for gpt-oss from Quark cannot fill a layerwise update",
     "a direct update",
-    "set VLLM_RELOAD_MODE=direct",
+    "restart the server with VLLM_RELOAD_MODE=direct",
 )
 _NO_ROOM = Obstacle(
     "the device has no memory for the new scales of a direct update",
     "a sixteenth of the experts' size to spare",
-    "set VLLM_RELOAD_MODE=layerwise",
+    "restart the server with VLLM_RELOAD_MODE=layerwise",
 )
 
 

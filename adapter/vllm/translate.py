@@ -8,19 +8,18 @@ from vllm.config import CUDAGraphMode, get_current_vllm_config
 from vllm.config.quantization import user_activation_override
 
 from dsv41_moe.adapter.drift.classes import has_class
-from dsv41_moe.adapter.layer import LayerSpec, Obstacle, obstacles, refusal
+from dsv41_moe.adapter.layer import LayerSpec, Obstacle, Shard, obstacles, refusal
 from dsv41_moe.adapter.vllm.defaults import DEFAULTS
 from dsv41_moe.adapter.vllm.formats import format_of
 from dsv41_moe.adapter.vllm.limits import current_limits
 from dsv41_moe.adapter.vllm.modes import unserved_modes
 from dsv41_moe.kernels.moe import Activation
-from dsv41_moe.kernels.plans import GROUP
 
 _GPT_OSS = Activation(limit=7.0, alpha=1.702, up_offset=1.0)
 _FUSED = Obstacle(
     "a shared expert is fused among its routed ones",
     "routed experts alone",
-    "turn the fusion of shared experts off",
+    "unset VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS",
 )
 
 
@@ -50,6 +49,11 @@ def _activation(moe: Any, gpt_oss: bool) -> Activation | Obstacle:
     return obstacles.activation(moe.activation.value)
 
 
+def _shard(moe: Any) -> Shard:
+    """Kimi K3 widens narrow shards for the stock kernels, and we do without that."""
+    return Shard(moe.intermediate_size_per_partition_unpadded, moe.tp_rank, moe.tp_size)
+
+
 def _obstacles(layer: Any, method: Any, config: Any) -> Iterator[Obstacle]:
     moe, kind = layer.moe_config, format_of(method)
     if kind is None:
@@ -62,7 +66,7 @@ def _obstacles(layer: Any, method: Any, config: Any) -> Iterator[Obstacle]:
     if reason := DEFAULTS.unserved(model, kind, moe.moe_parallel_config.use_ep):
         yield Obstacle(*reason)
     if kind != "online" and not _is_gpt_oss(layer, method):  # bf16 can be split anywhere
-        yield from obstacles.split_groups(moe.intermediate_size_per_partition_unpadded, moe.tp_size)
+        yield from _shard(moe).split_groups()
 
 
 def _asks_for_fp8(method: Any, moe: Any, config: Any) -> bool:
@@ -85,15 +89,13 @@ def describe(layer: Any, method: Any) -> LayerSpec:
     gpt_oss = _is_gpt_oss(layer, method)
     if isinstance(activation := _activation(moe, gpt_oss), Obstacle):
         raise refusal(layer.layer_name, activation)
-    # Kimi K3 widens narrow shards for the stock kernels, and we do without that.
-    intermediate = moe.intermediate_size_per_partition_unpadded
-    padded = intermediate + -intermediate % GROUP
+    shard, eager = _shard(moe), config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
     return LayerSpec(
         name=layer.layer_name,
         experts=moe.num_local_experts,
         routed_experts=moe.num_experts,
         hidden=moe.hidden_dim,
-        intermediate=padded,
+        intermediate=shard.padded,
         top_k=moe.experts_per_token,
         activation=activation,
         interleaved=gpt_oss,
@@ -101,6 +103,6 @@ def describe(layer: Any, method: Any) -> LayerSpec:
         dtype=moe.in_dtype,
         device=torch.device(moe.device),
         limits=current_limits(config),
-        captures_graphs=config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
-        from_checkpoint=padded * moe.tp_rank < intermediate * moe.tp_size,  # or it is all padding
+        eager_flags="" if eager else "--enforce-eager",
+        from_checkpoint=not shard.is_all_padding,
     )

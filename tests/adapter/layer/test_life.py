@@ -26,7 +26,7 @@ SPEC = LayerSpec(
     dtype=torch.bfloat16,
     device=torch.device("cpu"),
     limits=Limits(max_tokens=16),
-    captures_graphs=False,
+    eager_flags="",
 )
 
 
@@ -94,8 +94,8 @@ def test_a_device_without_our_kernels_is_refused_unless_the_reference_is_asked_f
 
 
 def test_the_reference_backend_is_refused_under_cuda_graphs():
-    with pytest.raises(Refusal, match="CUDA graphs are on"):
-        Layer(replace(SPEC, device=torch.device("cuda"), captures_graphs=True), runtime())
+    with pytest.raises(Refusal, match=r"(?s)CUDA graphs are on.*pass --eager"):
+        Layer(replace(SPEC, device=torch.device("cuda"), eager_flags="--eager"), runtime())
 
 
 def test_a_shape_beyond_the_kernels_is_refused_before_loading():

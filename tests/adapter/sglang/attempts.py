@@ -1,5 +1,6 @@
 """Things that must be refused or left alone, tried on SGLang's real layers."""
 
+from argparse import ArgumentParser
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -24,6 +25,7 @@ from dsv41_moe.adapter.sglang import audit, loaders, standalone
 from dsv41_moe.adapter.sglang.target import SGLANG
 from dsv41_moe.kernels.refusal import Refusal
 from tests import oracle
+from tests.adapter.flags import unknown_flags
 from tests.adapter.sglang.ranks import as_rank, loaded
 
 SHAPE = LayerShape("deepseek", 4, 64, 64, 2)
@@ -45,6 +47,7 @@ FLAGS = {
     "eplb": {"enable_eplb": True},
     "offload": {"cpu_offload_gb": 1},
     "sharded_state": {"load_format": "sharded_state"},
+    "layered": {"load_format": "layered"},
     "weight_cache": {"weight_cache_mode": "client"},
 }
 ARGUMENTS = {
@@ -102,7 +105,7 @@ def _widened(name):
 
 def _fp8_method(name):
     config = standalone.family_arguments("deepseek")["quant_config"]
-    _built(name, quant_method=Fp8MoEMethod(config))
+    return _built(name, quant_method=Fp8MoEMethod(config))
 
 
 def _around_the_layer(name):
@@ -167,6 +170,8 @@ def everything():
     """Each case's refusal, of a layer that is named after the case, and what is left alone."""
     load_plugins()
     found = {name: _refusal(case, name) for name, case in CASES.items()}
+    ServerArgs.add_cli_args(parser := ArgumentParser())
+    found["unknown flags"] = unknown_flags("sglang", parser)
     found["pdmux"] = _multiplexed()
     with as_rank():
         layer = loaded("layer", SHAPE, _checkpoint())
@@ -200,9 +205,11 @@ def _levels():
     with patched(SGLANG, Settings(backend="reference", strict=0)):
         ours, half = loaded("ours", SHAPE, _checkpoint()), _built("half", params_dtype=torch.half)
         report = audit.report(torch.nn.ModuleDict({"ours": ours, "other": half}), strict=0)
+        foreign = _fp8_method("foreign")
         stock_entry = {("none", "flashinfer_mxfp4"): lambda *_: SimpleNamespace(hidden_states=1)}
         with mock.patch.dict(FusedOpPool._fused_funcs, stock_entry):
-            pool = _through_the_pool(half), torch.equal(_through_the_pool(ours), ours(X, ROUTES))
+            pool = [_through_the_pool(layer) for layer in (half, foreign)]
+            pool.append(torch.equal(_through_the_pool(ours), ours(X, ROUTES)))
     with patched(SGLANG, Settings(backend="reference", strict=2)), pytest.raises(Refusal) as caught:
         _built("bf16", quant_config=None)
     return type(half.quant_method).__name__, report.declined, pool, caught.value.found

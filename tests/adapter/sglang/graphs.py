@@ -12,7 +12,7 @@ from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
 from sglang.srt.server_args import ServerArgs
 
-from dsv41_moe.adapter.sglang import cpu, standalone, stock, translate
+from dsv41_moe.adapter.sglang import cpu, modes, standalone, stock
 from dsv41_moe.adapter.sglang.limits import current_limits
 
 
@@ -54,7 +54,7 @@ def _objection(is_draft):
         apply_router_weight_on_input=False, no_combine=False, num_fused_shared_experts=0
     )
     layer = SimpleNamespace(is_draft=is_draft, quant_config=None, moe_runner_config=config)
-    return next((obstacle.found for obstacle in translate._modes(layer)), None)
+    return next((obstacle.found for obstacle in modes.unserved_modes(layer)), None)
 
 
 def default_backends():

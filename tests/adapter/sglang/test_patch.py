@@ -22,6 +22,7 @@ REASONS = {
     "eplb": "placement gpt-oss's loader does not follow",
     "offload": "weight offloading",
     "sharded_state": "--load-format sharded_state",
+    "layered": "--load-format layered",
     "weight_cache": "a weight cache",
     "widened": "widened to FP8",
     "lora": "LoRA on experts",
@@ -65,6 +66,10 @@ def test_a_refusal_has_the_layers_name_the_reason_and_the_remedy(found, case, re
     assert "DSV41_MOE=0" in found[case].remedy
 
 
+def test_sglang_has_each_flag_that_a_refusal_names(found, release):
+    assert found["unknown flags"] == (set() if release.startswith("0.") else {"--enable-pdmux"})
+
+
 def test_other_formats_keep_their_methods_and_their_entries_in_the_pool(found):
     assert found["others"] == {
         "bf16": "UnquantizedFusedMoEMethod",
@@ -95,7 +100,7 @@ def switched():
 def test_level_0_leaves_a_layer_its_method_and_its_entry_and_level_2_leaves_none(switched):
     method, declined, pool, refused = switched[1]
     assert (method, declined) == ("Fp8MoEMethod", [("other", "activations are torch.float16")])
-    assert pool == (1, True)
+    assert pool == [1, 1, True]  # declined, under a method that we never saw chosen, and ours
     assert refused == "layer bf16: its experts are not MXFP4"
 
 

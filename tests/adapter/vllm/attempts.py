@@ -6,12 +6,14 @@ from itertools import product
 from unittest import mock
 
 import torch
+from vllm import EngineArgs
 from vllm.config.utils import hash_factors
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.fused_moe.expert_map_manager import ExpertMapManager
 from vllm.model_executor.layers.quantization import mxfp4
 from vllm.model_executor.model_loader import utils
 from vllm.plugins import load_general_plugins
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from dsv41_moe.adapter.drift.patch import Patch, patched
 from dsv41_moe.adapter.engine import LayerShape, Rank, Weights
@@ -20,6 +22,7 @@ from dsv41_moe.adapter.vllm import audit, loaders, standalone, variants
 from dsv41_moe.adapter.vllm.target import VLLM
 from dsv41_moe.kernels.refusal import Refusal
 from tests import oracle
+from tests.adapter.flags import unknown_flags
 from tests.adapter.vllm.ways_in import no_unquantized_search
 
 SHAPE = LayerShape("plain", 4, 64, 64, 2)
@@ -83,6 +86,7 @@ def _cases(config):
         "monokernel": configured(config.kernel_config, monokernel=True),
         "passthrough": configured(config.parallel_config, all2all_backend="passthrough"),
         "offload": configured(config.offload_config.uva, cpu_offload_gb=1),
+        "sharded_state": configured(config.load_config, load_format="sharded_state"),
         "elastic": configured(config.parallel_config, enable_elastic_ep=True),
         "lora": configured(config, lora_config=mock.Mock(target_modules=None)),
         "weight_on_input": built(apply_router_weight_on_input=True),
@@ -111,11 +115,13 @@ def _refusal(attempt, *args):
     return None
 
 
-def refusals(folder):
-    """Each case's refusal, of a layer that is named after the case."""
+def everything(folder):
+    """Each case's refusal, of a layer that is named after the case, and the compile keys."""
     load_general_plugins()
     with standalone.rank(Rank(folder), 8) as config:
-        return {name: _refusal(case, name) for name, case in _cases(config).items()}
+        found = {name: _refusal(case, name) for name, case in _cases(config).items()}
+        flags = unknown_flags("vllm", EngineArgs.add_cli_args(FlexibleArgumentParser()))
+        return found | {"unknown flags": flags, "keys": _compile_keys(config)}
 
 
 def switching(folder):
@@ -138,7 +144,10 @@ def switching(folder):
                 methods[kind] = type(layer.quant_method).__name__
             hooked = RoutedExperts._get_quant_method is not stock_hook
             states[step] = {"hooked": hooked, "key": set(config.compile_factors()), **methods}
-        return states | {"levels": _levels()}
+        with mock.patch.dict(vars(utils)):
+            del utils.finalize_model_weights
+            lacking = _refusal(patch.apply), RoutedExperts._get_quant_method is not stock_hook
+        return states | {"levels": _levels(), "lacking a symbol": lacking}
 
 
 def _levels():
@@ -159,31 +168,22 @@ def _levels():
     return found
 
 
-def compile_keys(folder):
+def _compile_keys(config):
     """Our part of vLLM's compile key, for models that differ in one thing each."""
-    load_general_plugins()
     keys = {}
-    with standalone.rank(Rank(folder), 8) as config:
-        for name, shape, arguments, widen in (
-            ("first", DEEPSEEK, {}, 0),
-            ("limit", DEEPSEEK, {"swiglu_limit": 3.0}, 0),
-            ("precision", DEEPSEEK, {}, 20),
-            ("top-k", replace(DEEPSEEK, top_k=3), {}, 0),
-            ("again", DEEPSEEK, {}, 0),
-        ):
-            config.compilation_config.static_forward_context.clear()
-            tensors = oracle.checkpoint(shape.experts, shape.hidden, shape.intermediate)
-            tensors["w13_scale"][0, 0, 1] -= widen
-            runner = standalone.build("layers.0.experts", shape, **arguments)
-            loaders.load(runner, shape, Weights(**tensors))
-            runner.routed_experts.quant_method.process_weights_after_loading(runner.routed_experts)
-            ours = config.compile_factors()["dsv41_moe"]
-            keys[name] = ours, hash_factors(ours)
+    for name, shape, arguments, widen in (
+        ("first", DEEPSEEK, {}, 0),
+        ("limit", DEEPSEEK, {"swiglu_limit": 3.0}, 0),
+        ("precision", DEEPSEEK, {}, 20),
+        ("top-k", replace(DEEPSEEK, top_k=3), {}, 0),
+        ("again", DEEPSEEK, {}, 0),
+    ):
+        config.compilation_config.static_forward_context.clear()
+        tensors = oracle.checkpoint(shape.experts, shape.hidden, shape.intermediate)
+        tensors["w13_scale"][0, 0, 1] -= widen
+        runner = standalone.build("layers.0.experts", shape, **arguments)
+        loaders.load(runner, shape, Weights(**tensors))
+        runner.routed_experts.quant_method.process_weights_after_loading(runner.routed_experts)
+        ours = config.compile_factors()["dsv41_moe"]
+        keys[name] = ours, hash_factors(ours)
     return keys
-
-
-def missing_symbol():
-    """Whether a patch that cannot apply whole is refused, and whether it leaves a part behind."""
-    stock_hook = RoutedExperts._get_quant_method
-    del utils.finalize_model_weights
-    return _refusal(load_general_plugins), RoutedExperts._get_quant_method is not stock_hook

@@ -14,6 +14,7 @@ REASONS = {
     "monokernel": "latency-specialised decode",
     "passthrough": "--all2all-backend passthrough",
     "offload": "weight offloading",
+    "sharded_state": "--load-format sharded_state",
     "elastic": "elastic scaling",
     "lora": "LoRA on experts",
     "weight_on_input": "routing weights applied to the input",
@@ -33,17 +34,21 @@ REASONS = {
 
 
 @pytest.fixture(scope="module")
-def refusals(tmp_path_factory):
-    return in_vllm("attempts:refusals", tmp_path_factory.mktemp("rank"))
+def found(tmp_path_factory):
+    return in_vllm("attempts:everything", tmp_path_factory.mktemp("rank"))
 
 
 @pytest.mark.parametrize(("case", "reason"), REASONS.items(), ids=REASONS)
-def test_a_refusal_has_the_layers_name_the_reason_and_the_remedy(refusals, case, reason):
-    refusal = refusals[case]
+def test_a_refusal_has_the_layers_name_the_reason_and_the_remedy(found, case, reason):
+    refusal = found[case]
     assert refusal is not None
     assert re.match(rf"layer {case}(\.experts)?: ", refusal.found)
     assert reason in refusal.found
     assert "DSV41_MOE=0" in refusal.remedy
+
+
+def test_vllm_has_each_flag_that_a_refusal_names(found):
+    assert found["unknown flags"] == set()
 
 
 @pytest.fixture(scope="module")
@@ -73,14 +78,14 @@ def test_off_leaves_the_engine_untouched_and_the_patch_takes_only_mxfp4(states):
     assert (states["again"], states["undone"]) == (on, off)
 
 
-def test_the_compile_key_has_the_kernels_and_every_constant_of_a_model(tmp_path):
-    keys = in_vllm("attempts:compile_keys", tmp_path)
+def test_the_compile_key_has_the_kernels_and_every_constant_of_a_model(found):
+    keys = dict(found["keys"])
     assert keys.pop("again") == keys["first"]
     assert len({digest for _, digest in keys.values()}) == len(keys)
     assert keys["first"][0]["kernels"] == kernels_fingerprint()
 
 
-def test_an_engine_that_lacks_a_hooked_symbol_is_refused_and_left_unpatched():
-    refusal, hooked = in_vllm("attempts:missing_symbol")
+def test_an_engine_that_lacks_a_hooked_symbol_is_refused_and_left_unpatched(states):
+    refusal, hooked = states["lacking a symbol"]
     assert "has no attribute 'finalize_model_weights'" in refusal.found
     assert not hooked
