@@ -28,8 +28,8 @@ class Buffers:
     """Routes, grouped by expert. An index into this is a position."""
     tiles: torch.Tensor
     """Runs of positions that are multiplied together."""
-    ledger: torch.Tensor
-    """The count of tiles, of the claims that each GEMM's programs have drawn, and of positions."""
+    header: torch.Tensor
+    """Four counts, which `stages.tiles` names."""
     progress: torch.Tensor
     """A word for each position, which `stages.progress` describes."""
     tokens_fp8: torch.Tensor

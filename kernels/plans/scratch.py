@@ -21,7 +21,7 @@ def scratch_regions(geometry: Geometry, rows: int) -> dict[str, slice]:
         "ranks": 4 * routes,
         "sorted_routes": 4 * routes,
         "tiles": 8 * routes,
-        "ledger": 16,
+        "header": 16,
         "progress": 4 * routes,
         "tokens_fp8": fp8 * rows * geometry.hidden,
         "token_scales": fp8 * 4 * rows,

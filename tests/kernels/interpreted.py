@@ -35,7 +35,7 @@ def route(geometry, x, ids, expert_map, tile_tokens):
     stage = _stage("route")
     steps = stage.route_steps(geometry, buffers, tile_tokens, stage.sort_for(ids.numel()))
     _run(steps, Batch(x, ids, ids.float(), expert_map, x, fault, None))
-    tile_count, *drawn, served = buffers.ledger.tolist()
+    tile_count, *drawn, served = buffers.header.tolist()
     return {
         "tiles": buffers.tiles[:tile_count].tolist(),
         "drawn": drawn,
@@ -53,7 +53,7 @@ def quantize(rows):
     buffers.activated[: rows.numel()] = rows.flatten()
     buffers.activated_scales.zero_()
     buffers.progress.zero_()
-    buffers.ledger[3] = len(rows) - 1
+    buffers.header[3] = len(rows) - 1
     step = _stage("quantize").requantize_step(geometry, buffers)
     _run([step], Batch(rows[:-1], None, None, None, None, fault, None))
     values = buffers.activated_fp8[: rows.numel()].float().view_as(rows)

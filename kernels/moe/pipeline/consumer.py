@@ -71,7 +71,7 @@ def _run_job(
 def consume(board: Board, outputs: Outputs, WHICH: gl.constexpr, SHAPE: gl.constexpr) -> None:
     """Take one consumer's share of the panels of each job. An expert's last block may have none."""
     PANEL: gl.constexpr = WHICH * SHAPE.share
-    MAY_IDLE: gl.constexpr = PANEL > (SHAPE.all_panels - 1) % SHAPE.panels
+    MAY_IDLE: gl.constexpr = PANEL >= SHAPE.last_panels
     notes, turn = first_turn(), first_turn()
     job = take_job(board, notes)
     while job.size > 0:

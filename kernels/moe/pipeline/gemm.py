@@ -41,7 +41,7 @@ def grouped_gemm(
     bias: gl.tensor,
     sorted_routes: gl.tensor,
     tiles: gl.tensor,
-    ledger: gl.tensor,
+    header: gl.tensor,
     progress: gl.tensor,
     limit: gl.tensor,
     alpha: gl.tensor,
@@ -55,7 +55,7 @@ def grouped_gemm(
     board = open_board(pairs, bias, SHAPE)
     weights = (codes.to(gl.pointer_type(gl.int32)), pairs, exponents, bias)
     outputs = Outputs(target, (limit, alpha, up_offset, beta, linear_beta), progress)
-    tables, inputs = (tiles, ledger), Inputs(source, scales, sorted_routes, progress)
+    tables, inputs = (tiles, header), Inputs(source, scales, sorted_routes, progress)
     OTHERS: gl.constexpr = SHAPE.consumers - 1
     gl.warp_specialize(
         [
@@ -100,7 +100,7 @@ def gemm_step(layer: PackedLayer, buffers: Buffers, plan: Plan, *, gated: bool) 
         weights.bias if shape.biased else weights.exponents,  # any pointer, to lend its type
         buffers.sorted_routes,
         buffers.tiles,
-        buffers.ledger,
+        buffers.header,
         buffers.progress,
         activation.bound,
         float(activation.alpha),

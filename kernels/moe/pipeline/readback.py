@@ -3,6 +3,7 @@
 import torch
 
 from dsv41_moe.kernels.moe.call import Batch, Stages
+from dsv41_moe.kernels.moe.stages.tiles import TILES
 from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Geometry
 
@@ -11,7 +12,7 @@ def _placement(buffers: Buffers, routes: int) -> tuple[torch.Tensor, torch.Tenso
     """Each route's expert and position, by the tables that the GEMMs go by."""
     experts = buffers.tiles.new_full((routes,), -1)
     positions = torch.zeros_like(experts)
-    for size, expert, first in _tiles(buffers.tiles[: int(buffers.ledger[0])]):
+    for size, expert, first in _tiles(buffers.tiles[: int(buffers.header[TILES.value])]):
         members = buffers.sorted_routes[first : first + size]
         experts[members] = expert
         positions[members] = torch.arange(first, first + size, device=positions.device)

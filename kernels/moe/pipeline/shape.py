@@ -54,6 +54,8 @@ class Shape:
     """Panels of a consumer."""
     panels: int
     """Panels of a block."""
+    last_panels: int
+    """Those of an expert's last block."""
     blocks: int
     """Blocks of an expert."""
     dealt: int
@@ -141,6 +143,7 @@ def describe(layer: PackedLayer, gpu: Gpu, tiling: Tiling, most: int, *, gated: 
         consumers=tiling.consumers,
         share=tiling.share,
         panels=panels,
+        last_panels=(all_panels - 1) % panels + 1,
         blocks=ceil_div(all_panels, panels),
         dealt=tiling.dealt,
         run=tiling.run,

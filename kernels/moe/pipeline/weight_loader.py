@@ -11,7 +11,7 @@ from dsv41_moe.kernels.moe.pipeline.channel import Turn, acquire, first_turn, pu
 from dsv41_moe.kernels.moe.pipeline.warps import copy_run, leave, opaque
 from dsv41_moe.kernels.moe.stages.dependent import await_earlier_launch, let_next_launch_start
 from dsv41_moe.kernels.moe.stages.ids import local_experts
-from dsv41_moe.kernels.moe.stages.tiles import read_tile
+from dsv41_moe.kernels.moe.stages.tiles import FIRST_DRAWN, SECOND_DRAWN, TILES, read_tile
 
 
 @gluon.jit
@@ -28,7 +28,7 @@ def _step(
     WHOLE: gl.constexpr = COUNT == SHAPE.groups
     acquire(board.steps, turn)
     for panel in gl.static_range(SHAPE.panels):
-        if panel <= (SHAPE.all_panels - 1) % SHAPE.panels or panel < panels:
+        if panel < SHAPE.last_panels or panel < panels:
             at = turn.slot * SHAPE.panels + panel
             copy_run(
                 board.codes.index(at),
@@ -59,7 +59,7 @@ def _job(
     start = expert * SHAPE.all_panels + block * SHAPE.panels
     panels = SHAPE.all_panels - block * SHAPE.panels
     for panel in gl.static_range(SHAPE.panels):
-        if panel <= (SHAPE.all_panels - 1) % SHAPE.panels or panel < panels:
+        if panel < SHAPE.last_panels or panel < panels:
             at, row = job.slot * SHAPE.panels + panel, 64 * (start + panel)
             copy_run(board.exponents.index(at), exponents + row, None)
             if SHAPE.biased:
@@ -82,9 +82,10 @@ def _claim_tiles(
     board: Board, turns: gl.tuple, weights: gl.tuple, tables: gl.tuple, SHAPE: gl.constexpr
 ) -> gl.tuple:
     """Jobs are numbered by tile and then block. Each program is dealt some, and draws more."""
-    tiles, ledger = tables
+    tiles, header = tables
+    DRAWN: gl.constexpr = FIRST_DRAWN if SHAPE.gated else SECOND_DRAWN
     # Volatile loads stay where they are, so that the first two travel together.
-    jobs = gl.load(ledger, volatile=True) * SHAPE.blocks
+    jobs = gl.load(header + TILES, volatile=True) * SHAPE.blocks
     index, dealt = gl.program_id(0), gl.num_programs(0)
     end = index + 1
     if SHAPE.dealt:
@@ -99,7 +100,7 @@ def _claim_tiles(
         if index == end:
             index = dealt
             if dealt < jobs:
-                index += gl.atomic_add(ledger + (1 if SHAPE.gated else 2), SHAPE.run, sem="relaxed")
+                index += gl.atomic_add(header + DRAWN, SHAPE.run, sem="relaxed")
             end = index + SHAPE.run
         if index < jobs and index // SHAPE.blocks != tile:
             entry = gl.load(tiles + index // SHAPE.blocks, volatile=True)

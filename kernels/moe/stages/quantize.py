@@ -10,6 +10,7 @@ from dsv41_moe.kernels.moe.stages.progress import (
     outlast_earlier_launches,
     when_activated,
 )
+from dsv41_moe.kernels.moe.stages.tiles import POSITIONS
 from dsv41_moe.kernels.moe.step import Step, ceil_div
 from dsv41_moe.kernels.moe.workspace import Buffers
 from dsv41_moe.kernels.plans import Geometry
@@ -57,17 +58,17 @@ def _requantize(
     source: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    ledger: tl.tensor,
+    header: tl.tensor,
     progress: tl.tensor,
     ACTIVATED: tl.constexpr,
     WIDTH: tl.constexpr,
     SPAN: tl.constexpr,
-    POSITIONS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     let_next_launch_start()
-    positions = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)
-    served = tl.load(ledger + 3, volatile=True)
-    if tl.program_id(0) * POSITIONS < served:
+    positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    served = tl.load(header + POSITIONS, volatile=True)
+    if tl.program_id(0) * BLOCK < served:
         await_progress(progress + tl.minimum(positions, served - 1), ACTIVATED)
         quantize_block(source, values, scales, positions, positions < served, WIDTH, SPAN)
         advance(progress + positions, 1, positions < served)
@@ -84,6 +85,6 @@ def requantize_step(geometry: Geometry, buffers: Buffers) -> Step:
     return Step(
         _requantize,
         lambda rows: ceil_div(rows * top_k, positions),
-        (*tensors, buffers.ledger, buffers.progress, when_activated(geometry), *sizes),
+        (*tensors, buffers.header, buffers.progress, when_activated(geometry), *sizes),
         {"num_warps": 4 if span <= 2 * _BLOCK_VALUES else 8},
     )

@@ -75,7 +75,7 @@ def _route(
     ranks: tl.tensor,
     sorted_routes: tl.tensor,
     tiles: tl.tensor,
-    ledger: tl.tensor,
+    header: tl.tensor,
     progress: tl.tensor,
     tile_bits: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -103,7 +103,7 @@ def _route(
         tallies = tl.histogram(tl.maximum(theirs, 0), EXPERT_SPAN, theirs >= 0)
         ahead = (theirs[None, :] == experts[:, None]) & (others[None, :] < routes[:, None])
         rank = tl.sum(ahead.to(tl.int32), 1)
-        place(routes, experts, rank, tallies, (sorted_routes, tiles, ledger, progress), tile_bits)
+        place(routes, experts, rank, tallies, (sorted_routes, tiles, header, progress), tile_bits)
     else:
         _count_share(lookup, rows * TOP_K, (route_experts, counts, ranks), EXPERTS, EXPERT_SPAN)
 
@@ -116,7 +116,7 @@ def _place_routes(
     ranks: tl.tensor,
     sorted_routes: tl.tensor,
     tiles: tl.tensor,
-    ledger: tl.tensor,
+    header: tl.tensor,
     progress: tl.tensor,
     tile_bits: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -137,7 +137,7 @@ def _place_routes(
         tallies += counted
         earlier += tl.where(share < own, counted, 0)
     rank += tl.gather(earlier, tl.maximum(experts, 0), 0)
-    place(routes, experts, rank, tallies, (sorted_routes, tiles, ledger, progress), tile_bits)
+    place(routes, experts, rank, tallies, (sorted_routes, tiles, header, progress), tile_bits)
 
 
 def sort_for(routes: int) -> int:
@@ -161,7 +161,7 @@ def route_steps(geometry: Geometry, buffers: Buffers, tokens: int, sort: int) ->
         buffers.ranks,
         buffers.sorted_routes,
         buffers.tiles,
-        buffers.ledger,
+        buffers.header,
         buffers.progress,
         tokens.bit_length() - 1,
         geometry.experts,

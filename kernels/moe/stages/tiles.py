@@ -1,11 +1,13 @@
 """The table of tiles, which routing writes and the GEMMs read.
 
-A tile is a run of positions that have one expert. The table has no gaps, and the ledger has its
-length.
+A tile is a run of positions that have one expert. The table has no gaps.
 """
 
 import triton
 import triton.language as tl
+
+# The table's header: its length, the jobs that each GEMM has drawn, and the count of positions.
+TILES, FIRST_DRAWN, SECOND_DRAWN, POSITIONS = map(tl.constexpr, range(4))
 
 
 @triton.jit
@@ -33,7 +35,7 @@ def place(
 
     A tile holds up to `2**tile_bits` of them.
     """
-    sorted_routes, tiles, ledger, progress = tables
+    sorted_routes, tiles, header, progress = tables
     served = experts >= 0
     experts = tl.maximum(experts, 0)
     tile_tokens = 1 << tile_bits
@@ -51,7 +53,8 @@ def place(
         tile_entry(sizes, experts, positions),
         served & (ranks & tile_tokens - 1 == 0),
     )
-    if tl.program_id(0) == 0:
+    if tl.program_id(0) == 0:  # the last of the running sums are the totals
         from_end = counts.shape[0] - 1 - tl.arange(0, counts.shape[0])
-        tl.store(ledger + from_end, tl.where(from_end == 0, ends >> 32, 0), from_end < 3)
-        tl.store(ledger + 3 + from_end, ends.to(tl.int32), from_end == 0)
+        cleared = tl.where(from_end == TILES, ends >> 32, 0)
+        tl.store(header + from_end, cleared, from_end < POSITIONS)
+        tl.store(header + POSITIONS + from_end, ends.to(tl.int32), from_end == 0)
