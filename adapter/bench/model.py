@@ -14,13 +14,14 @@ import msgspec
 import torch
 from msgspec.structs import replace
 
+from dsv41_moe.adapter.bench import gpu
 from dsv41_moe.adapter.bench.run import versions
 from dsv41_moe.adapter.bench.worker import Worker
 from dsv41_moe.adapter.engine import Batching, Engine, WholeModel
 from dsv41_moe.adapter.process import ProcessFailed
 from dsv41_moe.adapter.settings import SWITCH, Settings
 from dsv41_moe.adapter.status import Board
-from dsv41_moe.adapter.tuning import shapes, timing
+from dsv41_moe.adapter.tuning import timing
 from dsv41_moe.kernels.refusal import Refusal
 
 REQUESTS = (1, 16, 64)
@@ -35,7 +36,7 @@ class Load(NamedTuple):
 
     requests: Sequence[int] = REQUESTS
     decode_steps: int = 128
-    decode_rounds: int = 5
+    decode_rounds: int = 9
     prefill_tokens: int = 8000
     prefill_rounds: int = 15
 
@@ -48,6 +49,8 @@ class Step(msgspec.Struct, frozen=True):
     ms: dict[str, float]
     ratio: float
     """Stock time over ours."""
+    gpu_ms: dict[str, float] | None = None
+    """The part in which the GPU had work. Where a step takes longer, it waits for the host."""
 
 
 class Routes(msgspec.Struct, frozen=True):
@@ -82,14 +85,22 @@ class ModelArm:
     def __init__(self, model: WholeModel) -> None:
         self._model, self._random = model, random.Random(0)
         self._board = Board(model.reports())
+        self._profiled = False
+
+    def time_the_gpu(self) -> None:
+        """From now on a time is that in which the GPU has work from this process."""
+        self._profiled = True
 
     def _prompts(self, requests: int, tokens: int) -> list[list[int]]:
         ordinary = range(5, self._model.vocabulary * 9 // 10)  # special tokens lie at the ends
         return [self._random.choices(ordinary, k=tokens) for _ in range(requests)]
 
     def _milliseconds(self, prompts: Sequence[list[int]], count: int) -> float:
+        complete = partial(self._model.complete, prompts, count)
+        if self._profiled:
+            return timing.busy_milliseconds(timing.device_spans(complete))
         began = time.perf_counter()
-        self._model.complete(prompts, count)
+        complete()
         return 1e3 * (time.perf_counter() - began)
 
     def decode_ms(self, requests: int, steps: int) -> float:
@@ -102,6 +113,7 @@ class ModelArm:
         return self._milliseconds(self._prompts(_PREFILL_REQUESTS, tokens // _PREFILL_REQUESTS), 1)
 
     def loads(self, tokens: int) -> list[list[int]]:
+        self._random.seed(1)  # an arm that failed may have drawn more than the other
         return self._model.loads(self._prompts(_PREFILL_REQUESTS, tokens // _PREFILL_REQUESTS))
 
     def kernels(self) -> list[str]:
@@ -157,19 +169,35 @@ def _require_two_kinds(arms: Mapping[str, Worker[ModelArm]]) -> str:
     return ", ".join(sorted(set(stock)))
 
 
-def _steps(arms: Mapping[str, Worker[ModelArm]], load: Load) -> Iterator[Step]:
-    def timed(
-        rounds: int, method: Callable[..., float], *args: int
-    ) -> tuple[dict[str, float], float]:
+def _times(
+    arms: Mapping[str, Worker[ModelArm]], load: Load
+) -> Iterator[tuple[str, int, int, dict[str, float]]]:
+    """Each step's kind, requests and tokens, and the arms' milliseconds."""
+
+    def timed(rounds: int, method: Callable[..., float], *args: int) -> dict[str, float]:
         samplers = {name: partial(arm.call, method, *args) for name, arm in arms.items()}
-        ms = timing.in_turns(samplers, rounds, warm_rounds=1)
-        return ms, ms["stock"] / ms["ours"]
+        return timing.in_turns(samplers, rounds, warm_rounds=1)
 
     for requests in dict.fromkeys(load.requests):
-        times = timed(load.decode_rounds, ModelArm.decode_ms, requests, load.decode_steps)
-        yield Step("decode", requests, requests, *times)
-    times = timed(load.prefill_rounds, ModelArm.prefill_ms, load.prefill_tokens)
-    yield Step("prefill", _PREFILL_REQUESTS, load.prefill_tokens, *times)
+        ms = timed(load.decode_rounds, ModelArm.decode_ms, requests, load.decode_steps)
+        yield "decode", requests, requests, ms
+    ms = timed(load.prefill_rounds, ModelArm.prefill_ms, load.prefill_tokens)
+    yield "prefill", _PREFILL_REQUESTS, load.prefill_tokens, ms
+
+
+def _with_gpu_times(
+    steps: Sequence[Step], arms: Mapping[str, Worker[ModelArm]], load: Load
+) -> list[Step]:
+    """Ranks in processes of their own escape the profiler, and then a step has none."""
+    for arm in arms.values():
+        arm.call(ModelArm.time_the_gpu)
+    brief = load._replace(
+        decode_steps=-(-load.decode_steps // 4), decode_rounds=1, prefill_rounds=1
+    )
+    return [
+        replace(step, gpu_ms=ms if all(ms.values()) else None)
+        for step, (*_, ms) in zip(steps, _times(arms, brief), strict=True)
+    ]
 
 
 def compare_loads(ours: list[list[int]], stock: list[list[int]]) -> Routes | None:
@@ -181,16 +209,14 @@ def compare_loads(ours: list[list[int]], stock: list[list[int]]) -> Routes | Non
     return Routes(mean(max(layer) / mean(layer) for layer in ours), shared / routes)
 
 
-def _routes(
-    arms: Mapping[str, Worker[ModelArm]], load: Load, progress: Callable[[str], None]
-) -> Routes | None:
+@contextmanager
+def _optional(what: str, progress: Callable[[str], None]) -> Iterator[None]:
+    """The times hold without it."""
+    progress(f"Measuring {what}")
     try:
-        return compare_loads(
-            *(arm.call(ModelArm.loads, load.prefill_tokens) for arm in arms.values())
-        )
-    except ProcessFailed as error:  # the times hold without it
-        progress(f"The routes could not be counted: {error}")
-        return None
+        yield
+    except ProcessFailed as error:
+        progress(f"Could not measure {what}: {error}")
 
 
 def run_model(
@@ -205,7 +231,7 @@ def run_model(
     """The result so far, after each step. A folder with no weights gets dummy ones."""
     batching = _batching(model, load, flags)
     make = partial(_open_arm, engine.model_runner(), batching)
-    shapes.require_gpu(settings)
+    gpu.require_gpu(settings)
     environment, packages = engine.environment(gpu=True), versions(engine)
     progress("Starting the engine with and without the plugin, which takes some minutes")
     with ExitStack() as stack:
@@ -232,16 +258,21 @@ def run_model(
         progress(result.summary)
         before = ask(ModelArm.calls)
         try:
-            for step in _steps(arms, load):
+            for kind, requests, tokens, ms in _times(arms, load):
+                step = Step(kind, requests, tokens, ms, ms["stock"] / ms["ours"])
                 calls = min(map(operator.sub, ask(ModelArm.calls), before))
                 result = replace(result, steps=[*result.steps, step], counted_calls=calls)
-                times = " and ".join(f"{name} {ms:.3f} ms" for name, ms in step.ms.items())
-                progress(f"Timed a {step.kind} step of {step.tokens} tokens: {times}")
+                times = " and ".join(f"{name} {each:.3f} ms" for name, each in ms.items())
+                progress(f"Timed a {kind} step of {tokens} tokens: {times}")
                 yield result
         except (ProcessFailed, Refusal) as error:
             yield replace(result, failed=str(error))
             return
         # With speculation a step gives several tokens, but a timed answer still takes one.
         least = load.decode_rounds * (len(result.steps) - 1) + load.prefill_rounds
-        routes = _routes(arms, load, progress)
-    yield replace(result, ok=result.counted_calls >= least, routes=routes, failed=None)
+        with _optional("the GPU's part of each step", progress):
+            result = replace(result, steps=_with_gpu_times(result.steps, arms, load))
+        with _optional("the experts' loads", progress):
+            loads = [arm.call(ModelArm.loads, load.prefill_tokens) for arm in arms.values()]
+            result = replace(result, routes=compare_loads(*loads))
+    yield replace(result, ok=result.counted_calls >= least, failed=None)

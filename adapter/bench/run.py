@@ -11,12 +11,12 @@ import msgspec
 import torch
 
 from dsv41_moe.adapter import workload
+from dsv41_moe.adapter.bench import gpu, shapes
 from dsv41_moe.adapter.bench.arm import Case, Order
 from dsv41_moe.adapter.bench.race import Race, ShapeResult
 from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from dsv41_moe.adapter.engine import Engine, Peer
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.tuning import shapes
 from dsv41_moe.kernels.moe import Refusal
 from dsv41_moe.kernels.plans import Precision
 
@@ -145,7 +145,7 @@ def _loaded_races(
 
 
 def _summed_up(
-    gpu: str, packages: dict[str, str], results: list[ShapeResult], failed: dict[str, str]
+    card: str, packages: dict[str, str], results: list[ShapeResult], failed: dict[str, str]
 ) -> BenchResult:
     points = [point for result in results for point in result.points]
     accurate = all(
@@ -155,7 +155,7 @@ def _summed_up(
     )
     return BenchResult(
         ok=accurate and not failed,
-        gpu=gpu,
+        gpu=card,
         versions=packages,
         mean_ratio=_mean(point.ratio for point in points),
         mean_peer_ratio=_mean(point.peer_ratio for point in points),
@@ -168,10 +168,10 @@ def run_bench(
     engine: Engine, request: Request, settings: Settings, progress: Callable[[str], None]
 ) -> Iterator[BenchResult]:
     """The result so far, after each point. The last is the whole."""
-    entries = _entries(engine, request, shapes.on_this_gpu(settings))
-    shapes.require_gpu(settings)
+    entries = _entries(engine, request, gpu.on_this_gpu(settings))
+    gpu.require_gpu(settings)
     for name, entry in entries.items():
-        shapes.require_room(f"{name} in {entry.arms} arms", entry.device_bytes)
+        gpu.require_room(f"{name} in {entry.arms} arms", entry.device_bytes)
     machine = torch.cuda.get_device_name(), versions(engine)
     results: dict[str, ShapeResult] = {}
     failed = dict.fromkeys(entries, _UNFINISHED)
@@ -181,7 +181,7 @@ def run_bench(
         return _summed_up(*machine, ordered, failed | race.failed)
 
     needs = {name: (entry.arms, entry.device_bytes) for name, entry in entries.items()}
-    for wave in waves(needs, len(os.sched_getaffinity(0)), shapes.gpu_bytes()):
+    for wave in waves(needs, len(os.sched_getaffinity(0)), gpu.gpu_bytes()):
         progress(f"Loading and compiling {', '.join(wave)}, which takes a minute or two")
         with ExitStack() as stack:
             races = _loaded_races({name: entries[name] for name in wave}, request.patience, stack)

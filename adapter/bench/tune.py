@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from dsv41_moe.adapter import workload
-from dsv41_moe.adapter.bench import exam
+from dsv41_moe.adapter.bench import exam, gpu, shapes
 from dsv41_moe.adapter.bench.run import BenchResult, Request, run_bench
 from dsv41_moe.adapter.engine import Engine, Family, LayerShape
 from dsv41_moe.adapter.files import write_json
@@ -19,7 +19,7 @@ from dsv41_moe.adapter.notation import Override
 from dsv41_moe.adapter.planning import Limits, plan_layer
 from dsv41_moe.adapter.preflight.plan import Deployment, rank_layers
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.tuning import race, shapes, shipped, tables
+from dsv41_moe.adapter.tuning import race, shipped, tables
 from dsv41_moe.adapter.tuning.admission import needs_admission
 from dsv41_moe.kernels.moe import Experts, Refusal, Workspace
 from dsv41_moe.kernels.moe.devices import gpu_of
@@ -78,7 +78,7 @@ def entrants(
     deployment: Deployment | None, names: Sequence[str], max_tokens: int | None, settings: Settings
 ) -> list[Entrant]:
     """A model's layers, and then the named shapes. A layer that comes twice is raced once."""
-    settings = shapes.on_this_gpu(settings)
+    settings = gpu.on_this_gpu(settings)
     found = [Entrant(*each) for each in rank_layers(deployment, settings)] if deployment else []
     if not (found or names) and needs_admission(gpu_of(torch.device("cuda"))):
         names = [_FOR_ADMISSION]
@@ -161,9 +161,9 @@ def run_tune(layers: Sequence[Entrant], job: Job) -> TuneResult:
 
     The mma family is tested first, and timed beside stock last.
     """
-    shapes.require_gpu(job.settings)
+    gpu.require_gpu(job.settings)
     for entrant in layers:
-        shapes.require_room(entrant.name, 2 * shapes.checkpoint_bytes(entrant.layer.geometry))
+        gpu.require_room(entrant.name, 2 * shapes.checkpoint_bytes(entrant.layer.geometry))
     folder = job.out or tables.table_folder()
     try:  # before the races, and not after them
         folder.mkdir(parents=True, exist_ok=True)

@@ -87,6 +87,7 @@ def show_model(result: "ModelResult") -> None:
             {"step": step.kind, "requests": str(step.requests), "tokens": str(step.tokens)}
             | {f"{name} ms": f"{ms:.2f}" for name, ms in step.ms.items()}
             | {"ratio": _times(step.ratio)}
+            | {f"{name} GPU ms": f"{ms:.2f}" for name, ms in (step.gpu_ms or {}).items()}
             for step in result.steps
         ]
     )

@@ -1,8 +1,9 @@
 """The time of calls: on the device, replayed from CUDA graphs, and on the host."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
@@ -10,6 +11,14 @@ Calls = Sequence[Callable[[], object]]
 Sampler = Callable[[], float]
 
 _WARM_ROUNDS, _ROUNDS, _HOST_ROUNDS = 3, 15, 9
+
+
+class Span(NamedTuple):
+    """A kernel or a copy on the device, in nanoseconds."""
+
+    start: int
+    end: int
+    name: str
 
 
 def replayer(calls: Calls) -> Sampler:
@@ -66,3 +75,23 @@ def host_microseconds(calls: Calls) -> float:
         return 1e6 * (ended - began) / len(calls)
 
     return in_turns({"host": sample}, _HOST_ROUNDS, warm_rounds=1)["host"]
+
+
+def device_spans(work: Callable[[], object]) -> list[Span]:
+    """What this process runs on the device meanwhile. The profiler slows its host for good."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
+        work()
+    return sorted(
+        Span(event.start_ns(), event.end_ns(), event.name())
+        for event in run.profiler.kineto_results.events()
+        if event.device_type().name == "CUDA"
+    )
+
+
+def busy_milliseconds(spans: Iterable[Span]) -> float:
+    """The time that at least one of them covers. They come in the order of their starts."""
+    total = reached = 0
+    for start, end, _ in spans:
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total / 1e6

@@ -86,12 +86,20 @@ def layer_sections(result):
     yield table(sizes, 1)
 
 
+def gpu_cells(ms, result):
+    if not ms:
+        return {}
+    cells = {f"{arm_name(name, result)}, GPU ms": f"{each:.2f}" for name, each in ms.items()}
+    return cells | {"GPU ratio": times(ms["stock"] / ms["ours"])}
+
+
 def model_sections(result):
     yield "## A whole model"
     rows = [
         {"Step": step["kind"].title(), "Requests": step["requests"], "Tokens": step["tokens"]}
         | {f"{arm_name(name, result)}, ms": f"{ms:.2f}" for name, ms in step["ms"].items()}
         | {"Ratio": times(step["ratio"])}
+        | gpu_cells(step["gpu_ms"], result)
         for step in result["steps"]
     ]
     yield table(rows, 1)

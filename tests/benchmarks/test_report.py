@@ -16,7 +16,7 @@ def test_the_benchmarks_json_becomes_tables_and_a_plot(tmp_path, capsys):
     assert "| 384 | 20.0 |  |  |  |  | 75% |  |" in lines
     assert "Marlin did not run: `RuntimeError: no kernel image`" in lines
     assert "| v41-tp4 | 55 | 210 | 190 |" in lines
-    assert "| Prefill | 2 | 8000 | 60.00 | 90.00 | 1.50x |" in lines
+    assert "| Prefill | 2 | 8000 | 60.00 | 90.00 | 1.50x | 50.00 | 80.00 | 1.60x |" in lines
     assert {"v41-tp4", "Over vLLM's choice"} <= set(
         ElementTree.parse(paths[2]).getroot().itertext()
     )

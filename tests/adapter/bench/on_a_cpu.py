@@ -3,14 +3,16 @@
 Times are made up. vLLM has no MXFP4 kernels here, so stock is ours in bf16.
 """
 
+import time
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 from msgspec.structs import replace
 
-from dsv41_moe.adapter.bench import floor
+from dsv41_moe.adapter.bench import floor, gpu
 from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.adapter.tuning import shapes, timing
+from dsv41_moe.adapter.tuning import timing
 from dsv41_moe.adapter.vllm.driver import Vllm
 
 FAULTY_ROWS = 5
@@ -20,8 +22,8 @@ FAULTY_ROWS = 5
 @contextmanager
 def as_if_on_a_gpu(gib=80):
     with (
-        mock.patch.object(shapes, "has_kernels", return_value=True),
-        mock.patch.object(shapes, "gpu_bytes", return_value=gib << 30),
+        mock.patch.object(gpu, "has_kernels", return_value=True),
+        mock.patch.object(gpu, "gpu_bytes", return_value=gib << 30),
         mock.patch("torch.cuda.get_device_name", return_value="no GPU"),
     ):
         yield
@@ -33,7 +35,21 @@ def _our_replayer(calls):
     return lambda: 10.0
 
 
+def _one_span(work):
+    began = time.perf_counter_ns()
+    work()
+    return [timing.Span(began, time.perf_counter_ns(), "the CPU's")]
+
+
+def _start_model(start, batching):
+    timing.device_spans = _one_span
+    return start(batching)
+
+
 class VllmOnACpu(Vllm):
+    def model_runner(self):
+        return partial(_start_model, super().model_runner())
+
     def environment(self, *, gpu):
         return super().environment(gpu=False)
 

@@ -19,7 +19,7 @@ _SHAPE = ShapeResult("v41-tp4", "fp8", _KERNELS, _MISSING, 1.004, Ceilings(1, 1,
 _MACHINE = "H100", {"vllm": "0.36.0"}
 _STEPS = [
     Step("decode", 16, 16, {"ours": 3.2, "stock": 4.0}, 1.25),
-    Step("prefill", 2, 8000, {"ours": 60.0, "stock": 90.0}, 1.5),
+    Step("prefill", 2, 8000, {"ours": 60.0, "stock": 90.0}, 1.5, {"ours": 50.0, "stock": 80.0}),
 ]
 
 LAYERS = BenchResult(True, *_MACHINE, 1.5, 1.25, [_SHAPE], {})

@@ -4,9 +4,9 @@ import torch
 from dsv41_moe.adapter import workload
 from dsv41_moe.adapter.bench import floor
 from dsv41_moe.adapter.bench.run import waves
+from dsv41_moe.adapter.bench.shapes import parse_shape
 from dsv41_moe.adapter.engine import LayerShape, Routed
 from dsv41_moe.adapter.tuning import timing
-from dsv41_moe.adapter.tuning.shapes import parse_shape
 from tests import oracle
 from tests.adapter.cli.command import run_json
 

@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from dsv41_moe.adapter.bench.model import Load, compare_loads, run_model
 from dsv41_moe.adapter.engine import Batching
 from dsv41_moe.adapter.process import run_apart
 from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.adapter.tuning.timing import Span, busy_milliseconds
 from dsv41_moe.kernels.refusal import Refusal
 from tests.adapter import configs
 from tests.adapter.bench.on_a_cpu import VllmOnACpu, as_if_on_a_gpu
@@ -29,10 +31,18 @@ def test_loads_are_compared_expert_by_expert():
     assert (routes.busiest, routes.agreement) == (2, 14 / 16)
 
 
+def test_kernels_that_overlap_keep_the_gpu_busy_once():
+    spans = [
+        Span(start * 10**6, end * 10**6, "") for start, end in ((1, 5), (2, 3), (4, 7), (9, 10))
+    ]
+    assert busy_milliseconds(spans) == 7
+
+
 @pytest.mark.vllm
 def test_both_arms_route_alike_and_unevenly_and_only_one_is_ours(tmp_path):
     early, *_, result = timed(tmp_path)
-    assert (early.ok, early.steps) == (False, result.steps[:1])
+    assert (early.ok, early.steps) == (False, [replace(result.steps[0], gpu_ms=None)])
+    assert all(list(step.gpu_ms) == ["ours", "stock"] for step in result.steps)
     assert result.ok
     assert result.dummy_weights
     assert "2 of 2 expert layers converted" in result.summary
@@ -72,5 +82,6 @@ def test_deepseek_is_timed_on_a_gpu(tmp_path):
     result = run_json("bench", str(tmp_path), "--engine=vllm", "--requests=4")
     assert result["ok"], result
     assert "backend hopper" in result["summary"]
+    assert all(min(step["gpu_ms"].values()) > 0 for step in result["steps"])
     assert result["routes"]["agreement"] > 0.95
     assert result["routes"]["busiest"] > 5

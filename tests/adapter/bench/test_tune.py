@@ -14,13 +14,13 @@ import torch
 
 from dsv41_moe.adapter import workload
 from dsv41_moe.adapter.bench import exam, tune
+from dsv41_moe.adapter.bench.shapes import parse_shape
 from dsv41_moe.adapter.engine import Rank
 from dsv41_moe.adapter.layer import Layer, Runtime
 from dsv41_moe.adapter.planning import Limits
 from dsv41_moe.adapter.process import run_apart
 from dsv41_moe.adapter.settings import Settings, read_settings
 from dsv41_moe.adapter.tuning import shipped, tables, timing
-from dsv41_moe.adapter.tuning.shapes import parse_shape
 from dsv41_moe.kernels.moe import Experts, Refusal, devices
 from dsv41_moe.kernels.plans import Geometry, Gpu, choose_plan
 from tests.adapter import configs
