@@ -27,8 +27,8 @@ def unquoted(value: str) -> str:
 
 def is_off(environment: Mapping[str, str] = os.environ) -> bool:
     """No punctuation around the word may stand in the way of a roll-back."""
-    words = re.findall(r"\w+(?:\.\w+)?", environment.get(SWITCH, "").partition("#")[0].lower())
-    return " ".join(words) in OFF
+    typed = unquoted(environment.get(SWITCH, "")).partition("#")[0]
+    return " ".join(re.findall(r"\w+(?:\.\w+)?", typed.lower())) in OFF
 
 
 def is_installed() -> bool:
