@@ -11,8 +11,10 @@ SGLANG := $(VENV)/sglang
 INSTALL_SGLANG := $(UV) pip install --python $(SGLANG)/bin/python
 # The tests import an engine in dozens of processes, and each would compile its source again.
 unexport PYTHONDONTWRITEBYTECODE
-# An environment of a Python that uv finds or fetches. pyenv shows it only the selected version.
-environment = PYENV_VERSION=$(1) $(UV) venv --quiet --allow-existing --python $(1) $(2)
+# An environment of a Python that uv finds or fetches. pyenv shows it only the selected version,
+# and stops it if that one is not installed.
+environment = PYENV_VERSION=$$(cd / && { pyenv latest $(1) || pyenv version-name; } 2>/dev/null) \
+	$(UV) venv --quiet --allow-existing --python $(1) $(2)
 
 .PHONY: demo bench soak overhead test test-vllm test-sglang test-cpu test-gpu lint wheel clean
 
