@@ -21,7 +21,8 @@ TABLE = (
     f"the plans are {', '.join(PLANS)} and {BUILT_IN}"
 )
 
-_NUMBER = r"(0|[1-9][0-9]{0,17})"  # with no leading zero, so that 4,096 is not two sizes
+# YAML may have made a float of it. A leading zero or a longer fraction is a thousands separator's.
+_NUMBER = r"((?:0|[1-9][0-9]{0,17})(?:\.0)?|[1-9](?:\.[0-9]{1,9})?e\+[0-9]{1,2})"
 _RANGE = rf"{_NUMBER}(?:-{_NUMBER})?"
 
 
@@ -34,9 +35,16 @@ class Override(msgspec.Struct, frozen=True, omit_defaults=True):
     top_k: int | None = None
 
 
+def parse_whole(text: str) -> int:
+    if not re.fullmatch(_NUMBER, text.lower()) or not float(text).is_integer():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(float(text))
+
+
 def _entries(text: str) -> list[str]:
-    """Commas or spaces divide entries, and the brackets and quotes of a YAML list are dropped."""
-    joined = re.sub(r" ?([-@=]) ?", r"\1", " ".join(text.split()))
+    """Commas or spaces divide entries. A YAML list's dashes, brackets and quotes are dropped."""
+    items = (re.sub(r"^- +(?=\S+$)", "", line.strip()) for line in text.splitlines())
+    joined = re.sub(r" ?([-@=]) ?", r"\1", " ".join(",".join(items).split()))
     entries = re.findall(r"[^ ,'\"\[\]]+", joined)
     if len(entries) > MAX_ENTRIES:
         raise ValueError(f"it has {len(entries)} entries")
@@ -44,24 +52,24 @@ def _entries(text: str) -> list[str]:
 
 
 def _bounds(entry: str, match: re.Match[str]) -> tuple[int, int]:
-    first, last = int(match[1]), int(match[2] or match[1])
+    first, last = parse_whole(match[1]), parse_whole(match[2] or match[1])
     if last < first:
         raise ValueError(f"the range in {entry!r} is reversed")
     return first, last
 
 
 def parse_sizes(text: str) -> tuple[int, ...]:
-    sizes: set[int] = set()
+    sizes: list[int] = []
     for entry in _entries(text):
-        if not (match := re.fullmatch(_RANGE, entry)):
+        if not (match := re.fullmatch(_RANGE, entry.lower())):
             raise ValueError(f"{entry!r} is neither a size nor a range")
         first, last = _bounds(entry, match)
         if first < 1 or last > MAX_SIZE:
             raise ValueError(f"{entry!r} is out of bounds")
-        sizes.update(range(first, last + 1)[: MAX_ENTRIES + 1])
-        if len(sizes) > MAX_ENTRIES:
+        if len(sizes) + last - first >= MAX_ENTRIES:
             raise ValueError(f"{entry!r} makes too many sizes")
-    return tuple(sorted(sizes))
+        sizes += range(first, last + 1)
+    return tuple(sorted(set(sizes)))
 
 
 def parse_table(text: str) -> tuple[Override, ...]:

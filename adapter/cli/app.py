@@ -161,7 +161,7 @@ def _subject(
 ) -> "Subject":
     from dsv41_moe.adapter.preflight.plan import run_plan
 
-    flags = parsed("--engine-args", f"'{args}'", shlex.split, "flags as a shell would read them")
+    flags = parsed("--engine-args", args, shlex.split, "flags as a shell would read them")
     if model is not None:  # refuse in a second what a server would refuse in minutes
         launch = Launch(tp, ep, online=any("mxfp4" in flag for flag in flags))
         run_plan(deployment(engine, model, launch), read_settings())

@@ -1,7 +1,7 @@
 """A pin: the build of an engine that we were checked against."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from packaging.specifiers import SpecifierSet
@@ -20,7 +20,7 @@ class Pin(msgspec.Struct, frozen=True):
     engine: str
     version: str
     commit: str | None
-    triton: str
+    triton: Annotated[str, msgspec.Meta(pattern=r"\d")]
     """The releases of Triton that our kernels passed on, as a version specifier."""
     symbols: dict[str, str]
     seal: str = ""

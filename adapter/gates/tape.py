@@ -1,6 +1,7 @@
 """The tokens that a model is made to read, whatever it would have said."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,9 +11,9 @@ from dsv41_moe.adapter.files import read_json
 from dsv41_moe.kernels.refusal import Refusal
 
 MAX_TOKENS = 1024
-Tokens = Annotated[
-    list[Annotated[int, msgspec.Meta(ge=0)]], msgspec.Meta(min_length=2, max_length=MAX_TOKENS)
-]
+MAX_ID = 2**31 - 1
+Token = Annotated[int, msgspec.Meta(ge=0, le=MAX_ID)]
+Tokens = Annotated[list[Token], msgspec.Meta(min_length=2, max_length=MAX_TOKENS)]
 
 
 class Tape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -43,6 +44,7 @@ def read_tape(path: Path | None) -> Tape:
     """The built-in tape or a file's, which may be a bare list; a refusal if it breaks its pin."""
     tape = BUILT_IN
     if path is not None:
+        path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
         required = f'2 to {MAX_TOKENS} token ids, as [...] or {{"format": 1, "tokens": [...]}}'
         found: Tape | list[int] = read_json(path, Tape | Tokens, required, "correct --tape")  # type: ignore[arg-type]
         tape = found if isinstance(found, Tape) else Tape(1, found)

@@ -23,6 +23,7 @@ class Launch(NamedTuple):
     """An engine's flags. What is None or empty is left to the engine."""
 
     ranks: int = 1
+    """Tensor-parallel ones."""
     expert_parallel: bool = False
     spec_tokens: int = 0
     max_tokens: int | None = None
@@ -31,6 +32,8 @@ class Launch(NamedTuple):
     """If given, the engine captures these decode batches and nothing else."""
     online: bool = False
     """The engine rounds experts that are not MXFP4 as it loads them."""
+    data_parallel: int = 1
+    """Engines, or groups of data-parallel attention. They share their expert layers."""
 
 
 Reason = tuple[str, str, str]
@@ -48,3 +51,15 @@ class Defaults(NamedTuple):
     """Of a `model_type` in one of the formats, under expert parallelism if the last is true."""
     fp8_formats: tuple[Format, ...] = ("deepseek",)
     """Those in which a checkpoint that asks for FP8 activations gets them."""
+    groups_share_ranks: bool = False
+    """Whether data parallelism divides the tensor-parallel ranks, or else multiplies them."""
+
+    def expert_ranks(self, launch: Launch) -> int:
+        return launch.ranks * (1 if self.groups_share_ranks else launch.data_parallel)
+
+    def attention_ranks(self, launch: Launch) -> int:
+        return self.expert_ranks(launch) // launch.data_parallel
+
+    def deals_experts(self, launch: Launch) -> bool:
+        """Whether a rank holds only some of the experts."""
+        return launch.expert_parallel and self.expert_ranks(launch) > 1

@@ -1,5 +1,6 @@
 """The plan of every row count: from the first entry of a table that matches, or built in."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
@@ -19,10 +20,15 @@ def assign_plans(
     edges = (rows for entry in entries for rows in (entry.first - 1, entry.last))
     ends = sorted({0, *capacities, *(rows for rows in edges if 0 < rows < built_in.chunk)})
 
+    named, unnamed = dict[int, str](), ends[1:]
+    for entry in entries:
+        span = slice(bisect_left(unnamed, entry.first), bisect_right(unnamed, entry.last))
+        named |= dict.fromkeys(unnamed[span], entry.plan)
+        del unnamed[span]
+
     def plan_name(step: tuple[int, int]) -> str:
-        rows = step[1]
-        name = next((e.plan for e in entries if e.first <= rows <= e.last), BUILT_IN)
-        return built_in.plan_for(rows).name if name == BUILT_IN else name
+        name = named.get(step[1], BUILT_IN)
+        return built_in.plan_for(step[1]).name if name == BUILT_IN else name
 
     runs = ((name, list(steps)) for name, steps in groupby(pairwise(ends), plan_name))
     return [Override(steps[0][0] + 1, steps[-1][1], name) for name, steps in runs]

@@ -1,6 +1,6 @@
 """What a server would prepare for a model. It needs no engine, GPU or torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -8,7 +8,9 @@ import msgspec
 
 from dsv41_moe.adapter.planning import LayerPlan, Limits, plan_layer
 from dsv41_moe.adapter.planning.launch import Defaults, Launch
+from dsv41_moe.adapter.preflight.config import Config
 from dsv41_moe.adapter.preflight.model import ExpertLayers, read_model
+from dsv41_moe.adapter.preflight.shards import Split, shards
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.adapter.tuning import shipped
 from dsv41_moe.kernels.plans import Geometry
@@ -45,27 +47,42 @@ class RankLayer(NamedTuple):
     limits: Limits
 
 
-def rank_layers(deployment: Deployment, settings: Settings) -> Iterator[RankLayer]:
-    engine, launch = deployment.engine, deployment.launch
-    model = read_model(deployment.model, engine, launch)
-    parts: list[tuple[Role, ExpertLayers]] = [("target", model.target)]
+def rank_layers(
+    deployment: Deployment, settings: Settings, *, loadable: bool = False
+) -> Iterator[RankLayer]:
+    """If `loadable`, what we could plan for and the engine would not load is refused too."""
+    engine, launch, config = deployment.engine, deployment.launch, Config(deployment.model)
+    if loadable:
+        config.require_utf8()
+    model = read_model(deployment.model, config, engine, launch)
+    parts: dict[Role, ExpertLayers] = {"target": model.target}
     if launch.spec_tokens and model.draft:
-        parts.append(("draft", model.draft))
-    mapped = launch.expert_parallel and launch.ranks > 1
-    for role, layers in parts:
+        parts["draft"] = model.draft
+    Split(engine, list(parts.values()), model.heads).require(launch, attention=loadable)
+    mapped = engine.deals_experts(launch)
+    for role, layers in parts.items():
         limits = engine.limits(launch, model.format, role == "draft")
         precision = settings.first_precision(layers.trained_with_fp8)
-        for own in layers.shards(launch, engine):
+        for own in shards(layers, engine.expert_ranks(launch), launch.expert_parallel):
             geometry = Geometry(own.experts, own.hidden, own.intermediate, own.top_k, precision)
             layer = shipped.served_layer(geometry, settings, biased=layers.biased, mapped=mapped)
             yield RankLayer(role, layer, layers.experts, limits)
 
 
-def run_plan(deployment: Deployment, settings: Settings) -> PlanResult:
+def _plan(layers: Iterable[RankLayer], settings: Settings) -> PlanResult:
     geometries = []
-    for role, layer, routed_experts, limits in rank_layers(deployment, settings):
+    for role, layer, routed_experts, limits in layers:
         table = shipped.table(shipped.Match(*shipped.USUAL_GPU, layer, routed_experts))
         plan = plan_layer(layer.geometry, routed_experts, limits, settings, table)
         fields = msgspec.structs.asdict(plan)
         geometries.append(Planned(**fields, role=role, shipped_table=bool(table)))
     return PlanResult(True, geometries, max(plan.scratch_bytes for plan in geometries))
+
+
+def run_plan(deployment: Deployment, settings: Settings) -> PlanResult:
+    return _plan(rank_layers(deployment, settings), settings)
+
+
+def verify_deployment(deployment: Deployment, settings: Settings) -> PlanResult:
+    """The plan of a model that is to be served as it is."""
+    return _plan(rank_layers(deployment, settings, loadable=True), settings)

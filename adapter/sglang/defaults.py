@@ -2,14 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 
-from dsv41_moe.adapter.planning import Decode, Limits
-from dsv41_moe.adapter.planning.graphs import Gather
+from dsv41_moe.adapter.planning import Decode, Gather, Limits
 from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch, Reason
 
 _CHUNK = 8192
 _MOST_REQUESTS = 4096
 """With no --max-running-requests, the cache's size decides, up to this."""
 _PREFILL_STEPS = ((4, 33, 4), (48, 257, 16), (288, 513, 32), (576, 1025, 64), (1280, 4097, 256))
+
+
+def group_requests(requests: int | None, groups: int, multiple: int) -> int | None:
+    """The most in one group of data-parallel attention, padded as its largest graph is."""
+    if not requests or groups == 1:
+        return requests
+    share = max(1, requests // groups)
+    return share + -share % multiple
 
 
 def limits_of(
@@ -29,7 +36,7 @@ def limits_of(
     batches = tuple(sorted({min(batch, requests) for batch in decode_batches}))
     largest = widths[-1] * max((max_requests or 0, *batches))
     if not batches:
-        remedy = "turn decode graphs on"
+        remedy = "drop --disable-decode-cuda-graph and any --cuda-graph-backend-decode disabled"
     elif max_requests:
         remedy = f"pass --cuda-graph-max-bs-decode {max_requests}"
     else:
@@ -52,14 +59,16 @@ def _decode_batches(top: int, speculative: bool) -> list[int]:
 
 
 def _limits(launch: Launch, kind: Format, draft: bool) -> Limits:
-    chunk, width = launch.max_tokens or _CHUNK, launch.spec_tokens + 1
+    groups, width = launch.data_parallel, launch.spec_tokens + 1
+    chunk = max(1, (launch.max_tokens or _CHUNK) // groups)
     usual = 256 if kind == "deepseek" else 48 if launch.spec_tokens else None
-    top = launch.max_requests or (256 if launch.ranks < 4 else 512)
+    top = group_requests(launch.max_requests, groups, 1) or (256 if launch.ranks < 4 else 512)
     batches = launch.graph_batches or _decode_batches(top, launch.spec_tokens > 0)
     no_prefill = draft or launch.graph_batches or kind == "deepseek"
     prefill = [] if no_prefill else _grid(chunk, *_PREFILL_STEPS, (4608, chunk + 1, 512))
     widths = (width - 1, width) if draft else (width,)
-    return limits_of(chunk, launch.max_requests or usual, widths, batches, prefill)
+    requests = group_requests(launch.max_requests or usual, groups, launch.ranks // groups)
+    return limits_of(chunk, requests, widths, batches, prefill, groups)
 
 
 def _unserved(model_type: str, kind: Format, _: bool) -> Reason | None:
@@ -87,4 +96,4 @@ _FORMATS: tuple[Format, ...] = (
     "store_dtype",
     "routed_experts_quant_method",
 )
-DEFAULTS = Defaults("SGLang", _FORMATS, False, _limits, _unserved)
+DEFAULTS = Defaults("SGLang", _FORMATS, False, _limits, _unserved, groups_share_ranks=True)

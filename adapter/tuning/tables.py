@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 import torch
@@ -15,7 +15,7 @@ from filelock import FileLock
 from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from dsv41_moe.adapter.drift.inspection import triton_version
 from dsv41_moe.adapter.files import cache_folder, read_json, write_json
-from dsv41_moe.adapter.notation import Override
+from dsv41_moe.adapter.notation import MAX_ENTRIES, Override
 from dsv41_moe.adapter.tuning import shipped
 from dsv41_moe.kernels.moe import Experts, LayerKey, Refusal
 from dsv41_moe.kernels.moe.devices import gpu_of
@@ -51,9 +51,16 @@ class TableKey(msgspec.Struct, frozen=True):
 class TunedTable(msgspec.Struct, frozen=True, omit_defaults=True):
     format: Literal[1]
     key: TableKey
-    plans: list[Override]
+    plans: Annotated[list[Override], msgspec.Meta(max_length=MAX_ENTRIES)]
     passed: tuple[str, ...] = ()
     """The kernels' tests, if they were run. They admit the GPU."""
+
+    def __post_init__(self) -> None:
+        for entry in self.plans:
+            if entry.plan not in PLANS:
+                raise ValueError(f"it names the unknown plan {entry.plan!r}")
+            if not 1 <= entry.first <= entry.last:
+                raise ValueError(f"it has a plan for the rows {entry.first} to {entry.last}")
 
 
 def machine(gpu: Gpu) -> Machine:
@@ -88,10 +95,11 @@ def stored_table(key: TableKey) -> list[Override]:
     except Refusal as refusal:
         problem = refusal.found
     else:
-        if table.key == key and all(entry.plan in PLANS for entry in table.plans):
+        if table.key == key:
             return table.plans
         problem = f"{path} is for other kernels or another layer"
-    logger.warning("dsv41-moe: ignoring a tuned table, since %s.", problem)
+    remedy = "Delete it, or run `dsv41-moe tune` again"
+    logger.warning("dsv41-moe: ignoring a tuned table, since %s. %s.", problem, remedy)
     return []
 
 

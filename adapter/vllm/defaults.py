@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from dsv41_moe.adapter.planning import Decode, Limits
+from dsv41_moe.adapter.planning import Decode, Gather, Limits
 from dsv41_moe.adapter.planning.launch import Defaults, Format, Launch, Reason
 
 _MAX_TOKENS, _MAX_REQUESTS, _GRAPH_ROWS = 8192, 1024, 512
@@ -17,6 +17,12 @@ def graph_remedy(max_requests: int, shared_width: int | None = None) -> str:
 
 def _grid(top: int) -> set[int]:
     return {size for size in (1, 2, 4, *range(8, 256, 8), *range(256, top + 1, 16)) if size <= top}
+
+
+def _gather(launch: Launch) -> Gather:
+    """With whole experts over several engines, each engine's ranks split its rows."""
+    shares = launch.ranks if launch.expert_parallel and launch.data_parallel > 1 else 1
+    return Gather(launch.data_parallel * shares, shares)
 
 
 def _limits(launch: Launch, _: Format, draft: bool) -> Limits:
@@ -37,9 +43,8 @@ def _limits(launch: Launch, _: Format, draft: bool) -> Limits:
     ceiling = min(reach, top // (block or width))
     captured = tuple(sorted({min(batch, ceiling) for batch in batches} - {0}))
     decode = Decode(block or width, reach if block else max_requests, captured)
-    return Limits(
-        max_tokens, (decode,), () if block else tuple(sorted(rows)), graph_remedy(max_requests)
-    )
+    graph_rows, remedy = () if block else tuple(sorted(rows)), graph_remedy(max_requests)
+    return Limits(max_tokens, (decode,), graph_rows, remedy, gather=_gather(launch))
 
 
 def _unserved(model_type: str, kind: Format, expert_parallel: bool) -> Reason | None:

@@ -108,7 +108,7 @@ def test_a_build_with_no_pin_is_refused_with_how_it_differs(edit, change, found)
         ({"version": "0.35.0"}, "pin", "pins vllm 0.35.0"),
         ({"engine": "sglang"}, "pin", "pins sglang"),
         ({"commit": "abc"}, "pin", "(commit abc)"),
-        ({"format": 2}, "pin", "$.format"),
+        ({"format": 2}, "pin", "format 2"),
         ({"version": "new"}, "pin", "Invalid version"),
         ({"triton": "3.8"}, "pin", "Invalid specifier"),
         ({"triton": "<3"}, "triton", f"Triton is {triton.__version__}"),

@@ -39,7 +39,7 @@ def test_a_tape_of_format_1_and_a_bare_list_open_however_they_were_saved(tape, e
     ("content", "found"),
     [
         (PINNED | {"tokens": [5, 6, 7, 9]}, f"Required: {PINNED['sha256']}, which is pinned"),
-        (PINNED | {"format": 2}, "Invalid enum value 2"),
+        (PINNED | {"format": 2}, "format 2"),
         ({"format": 1, "tokens": [5, 6], "sha265": "0"}, "unknown field `sha265`"),
         ([5], "length >= 2"),
         ([5] * 1025, "length <= 1024"),

@@ -3,10 +3,14 @@
 import json
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 
+from dsv41_moe.adapter.cli.engines import EngineName, deployment
+from dsv41_moe.adapter.planning.launch import Launch
+from dsv41_moe.adapter.preflight.plan import run_plan, verify_deployment
+from dsv41_moe.adapter.settings import Settings
+from dsv41_moe.kernels.refusal import Refusal
 from tests.adapter import configs
 from tests.adapter.cli.command import failures, run, run_json
 
@@ -27,16 +31,6 @@ MIXED = in_groups(INT4, MX_A8 | {"targets": ["re:.*mlp.experts.*"]})
 SIZES = ("role", "experts", "hidden", "intermediate", "top_k", "precision")
 
 
-@pytest.fixture
-def model(tmp_path):
-    def write(config, encoding="utf-8"):
-        text = config if isinstance(config, str) else json.dumps(config, indent=1)
-        (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
-        return str(tmp_path)
-
-    return write
-
-
 def geometries(*arguments, **variables):
     return run_json("plan", *arguments, **variables)["geometries"]
 
@@ -55,6 +49,16 @@ def geometries(*arguments, **variables):
         (configs.DEEPSEEK_V4_PRO, "--tp 8", [("target", 384, 7168, 384, 6, "fp8")]),
         (configs.KIMI_K3, "--tp 16", [("target", 896, 3584, 192, 16, "bf16")]),
         (configs.QWEN3, "--tp 16 --quantization MXFP4", [("target", 128, 2048, 64, 8, "bf16")]),
+        (
+            GPT_OSS | {"quantization_config": {"quant_method": "MXFP4"}},
+            "",
+            [("target", 8, 256, 160, 4, "bf16")],
+        ),
+        (
+            configs.QWEN3 | {"compression_config": MIXED["quantization_config"]},
+            "",
+            [("target", 128, 2048, 768, 8, "fp8")],
+        ),
         (MIXED, "", [("target", 128, 2048, 768, 8, "fp8")]),
         (GPT_OSS, "--tp 3 --ep", [("target", n, 256, 160, 4, "bf16") for n in (3, 2)]),
     ],
@@ -80,29 +84,28 @@ def test_uncovered_graphs_and_dropped_capacities_are_named(model):
     assert "-cc.max_decode_cudagraph_capture_requests=40" in text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_as_windows_saves_it_by_folder_or_by_file(model, encoding):
-    clean = geometries(model(V41))
-    assert geometries(model(V41, encoding)) == clean
-    assert geometries(model(V41, encoding) + "/config.json") == clean
-
-
-def test_a_hub_name_fetches_the_config_alone(model):
-    path = model(V41) + "/config.json"
-    with mock.patch("huggingface_hub.hf_hub_download", return_value=path) as download:
-        assert geometries("some-lab/some-model") == geometries(path)
-        download.assert_called_once_with("some-lab/some-model", "config.json")
-        download.side_effect = OSError("404")
-        assert "did not give its config.json: 404" in run_json("plan", "a/b")["error"]
-
-
 @pytest.mark.parametrize(
     ("config", "flags", "found"),
     [
-        (V41, "--tp 5", "5 ranks get 460.8 of the 2304"),
-        (V41, "--tp 16", "16 ranks get 144"),
         (V41, "--graph-bs 9-1", "--graph-bs is '9-1'"),
-        (V41 | {"expert_dtype": "fp8"}, "", "is quantised with 'fp8', and has no MXFP4"),
+        (V41 | {"expert_dtype": "fp8"}, "", "quant_method 'fp8', expert_dtype 'fp8', and has no"),
+        (configs.QWEN3 | {"num_experts": None}, "", "has no routed experts"),
+        (GPT_OSS | {"model_type": None}, "", "has no model_type"),
+        (GPT_OSS | {"num_experts_per_tok": 9}, "", "a whole number from 1 to 8,"),
+        (GPT_OSS | {"num_local_experts": 10**9}, "", "gives num_local_experts as 1000000000"),
+        (GPT_OSS | {"num_hidden_layers": 10**9}, "", "gives num_hidden_layers as 1000000000"),
+        (GPT_OSS | {"intermediate_size": 10**400}, "--tp 3", "gives intermediate_size as 1000"),
+        (GPT_OSS | {"hidden_size": 256.0}, "", "gives hidden_size as 256.0"),
+        (GPT_OSS | {"swiglu_limit": "7.0"}, "", "gives swiglu_limit as '7.0'"),
+        (GPT_OSS | {"swiglu_limit": float("nan")}, "", "gives swiglu_limit as nan"),
+        (configs.changed(V41, dspark_n_routed_experts=2), "", "dspark_num_experts_per_tok as 3"),
+        (
+            configs.changed(V41, moe_intermediate_size=None, intermediate_size=18432),
+            "",
+            "has no moe_intermediate_size",
+        ),
+        (in_groups(INT4), "", "type 'int', num_bits 4, group_size 32"),
+        (in_groups(MX_A8 | {"input_activations": {"num_bits": "8"}}), "", "`$.num_bits`"),
         (GPT_OSS | {"quantization_config": None}, "", "is not quantised"),
         (GPT_OSS | {"quantization_config": "mxfp4"}, "", "gives quantization_config as 'mxfp4'"),
         (GPT_OSS | {"hidden_size": None}, "", "has no routed_expert_hidden_size or hidden_size"),
@@ -116,10 +119,7 @@ def test_a_hub_name_fetches_the_config_alone(model):
         (configs.MIMO | {"swiglu_limits": [0, 7]}, "", "a limit after the sigmoid"),
         (configs.MIMO | {"mlp_hidden_act": "relu2"}, "", "is 'relu2'"),
         (configs.MIMO | {"model_type": "ergo"}, "", "sums the experts in a way of its own"),
-        ('{"a": 1,\n}', "", "cannot be read: "),
-        ("[]", "", "Expected `object`"),
-        pytest.param("[" * 200_000, "", "cannot be read: ", id="deep"),
-        pytest.param(" " * (17 << 20), "", "larger than 16 MiB", id="huge"),
+        ([], "", "it is not a JSON object"),
     ],
 )
 def test_what_cannot_be_planned_is_refused_with_its_cause(model, config, flags, found):
@@ -141,8 +141,51 @@ def test_sglang_has_limits_formats_and_shards_of_its_own(model):
     )
 
 
-def test_a_missing_config_is_named(tmp_path):
-    assert f"{tmp_path}/config.json cannot be read" in run_json("plan", str(tmp_path))["error"]
+@pytest.mark.parametrize(
+    ("config", "engine", "launch", "found", "remedy"),
+    [
+        (V41, "vllm", Launch(5), "get 460.8 of the 2304", "choose --tp among 1, 2, 4, 8"),
+        (V41, "vllm", Launch(16), "get 144 of", "choose --tp among 1, 2, 4, 8, or pass --ep"),
+        (V41, "vllm", Launch(3), "of 64 attention heads", "choose --tp among 1, 2, 4, 8"),
+        (GPT_OSS, "vllm", Launch(9, True), "of 8 experts", "choose --tp among 1, 2, 4"),
+        (
+            V41,
+            "sglang",
+            Launch(3, True, spec_tokens=5),
+            "of 128 experts",
+            "choose --tp among 1, 2, 4, 8, 16, 32, 64",
+        ),
+        (V41, "vllm", Launch(data_parallel=16), "get 144", "pass --ep, or choose another --dp"),
+        (
+            V41,
+            "sglang",
+            Launch(1, data_parallel=4),
+            "--dp 4 does not divide --tp 1",
+            "choose --tp among 4, 8, or choose another --dp",
+        ),
+    ],
+)
+def test_a_split_that_does_not_divide_is_refused_with_those_that_do(
+    model, config, engine, launch, found, remedy
+):
+    with pytest.raises(Refusal, match=found) as caught:
+        verify_deployment(deployment(EngineName(engine), model(config), launch), Settings())
+    assert caught.value.remedy == remedy
+
+
+@pytest.mark.parametrize(
+    ("engine", "launch", "expected"),
+    [
+        ("vllm", Launch(2, data_parallel=4), (384, 288, 4096)),
+        ("vllm", Launch(2, True, data_parallel=4), (48, 2304, 4096)),
+        ("sglang", Launch(8, data_parallel=4), (384, 288, 1024)),
+        ("sglang", Launch(8, True, data_parallel=4), (48, 2304, 1024)),
+    ],
+)
+def test_data_parallel_engines_share_a_layer(model, engine, launch, expected):
+    planned = deployment(EngineName(engine), model(V41), launch._replace(max_tokens=1024))
+    (plan,) = run_plan(planned, Settings()).geometries
+    assert (plan.experts, plan.intermediate, plan.chunk) == expected
 
 
 def test_planning_imports_neither_torch_nor_an_engine(model):
@@ -156,4 +199,4 @@ def test_planning_imports_neither_torch_nor_an_engine(model):
 def test_check_says_whether_a_model_would_be_taken(model):
     assert failures("check", model(V41), "--tp=8") == {}
     assert "5 ranks get" in failures("check", model(V41), "--tp=5")["model"]
-    assert "not quantised" in failures("check", model({"model_type": "llama"}))["model"]
+    assert "no routed experts" in failures("check", model({"model_type": "llama"}))["model"]

@@ -30,6 +30,9 @@ CASES = {
     "gpt-oss ep": (GPT_OSS, {"tp_size": 8, "ep_size": 2}),
     "dp": (V41, {"tp_size": 8, "attn_dp_size": 4, "max_running_requests": 45}),
     "dp prefill": (GPT_OSS, {"tp_size": 2, "attn_dp_size": 2}),
+    "dp ep": (V41, {"tp_size": 8, "attn_dp_size": 8, "ep_size": 8}),
+    "many": (GPT_OSS, {"max_running_requests": 1000}),
+    "odd chunk": (GPT_OSS, {"tp_size": 3, "attn_dp_size": 3}),
     "eagle": (GPT_OSS, EAGLE),
     "few graphs": (V41, DSPARK | {"cuda_graph_bs_decode": [1, 3, 9]}),
     "mended": (V41, DSPARK | {"cuda_graph_max_bs_decode": 256}),
@@ -44,7 +47,8 @@ WIDTHS = {"dspark": (6, [5, 6]), "few graphs": (6, [5, 6]), "eagle": (4, [1, 4])
 @pytest.fixture(scope="module", params=sources.SGLANG_RELEASES)
 def resolved(request, tmp_path_factory):
     source = sources.release_folder(request.param, SGLANG)
-    return in_sglang("graphs:resolve", tmp_path_factory.mktemp("model"), CASES, source=source)
+    found = in_sglang("graphs:resolve", tmp_path_factory.mktemp("model"), CASES, source=source)
+    return found | {"release": request.param}
 
 
 @pytest.mark.parametrize("case", ["gpt-oss", "small", "v41", "no graphs", *WIDTHS])
@@ -85,9 +89,16 @@ def test_batches_with_no_graph_are_named_with_a_flag_that_mends_them(resolved):
         ("eagle", "gpt-oss", Launch(spec_tokens=3)),
         ("v41", "deepseek", Launch(4)),
         ("dspark", "deepseek", Launch(4, spec_tokens=5)),
+        ("many", "gpt-oss", Launch(max_requests=1000)),
+        ("dp", "deepseek", Launch(8, max_requests=45, data_parallel=4)),
+        ("dp prefill", "gpt-oss", Launch(2, data_parallel=2)),
+        ("dp ep", "deepseek", Launch(8, True, data_parallel=8)),
+        ("odd chunk", "gpt-oss", Launch(3, data_parallel=3)),
     ],
 )
 def test_the_plan_command_assumes_what_the_engine_would_choose(resolved, case, kind, launch):
+    if resolved["release"] == "0.5.23" and case in ("many", "dp"):
+        pytest.skip("the command follows 1.0, whose graphs reach --max-running-requests")
     assert DEFAULTS.limits(launch, kind, False) == resolved[case]["target"]
     if case == "dspark":
         assert DEFAULTS.limits(launch, kind, True) == resolved[case]["draft"]

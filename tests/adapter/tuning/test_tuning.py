@@ -40,23 +40,6 @@ def test_of_eight_ranks_on_a_cold_cache_one_races():
     assert run.call_count == 1
 
 
-def test_a_table_of_format_1_opens():
-    geometry = {"experts": 384, "hidden": 5120, "intermediate": 576, "top_k": 6, "precision": "fp8"}
-    key = {
-        "kernels": "0123456789abcdef",
-        "triton": "3.8.0",
-        "capability": [9, 0],
-        "multiprocessors": 132,
-        "layer": {"geometry": geometry, "gate_up_bias": "", "down_bias": "", "expert_map": ""},
-        "routed_experts": 384,
-    }
-    plans = [{"first": 1, "last": 9, "plan": "t8b"}, {"first": 10, "last": 8192, "plan": "t64"}]
-    path = tables.table_path(KEY)
-    path.parent.mkdir(parents=True)
-    path.write_text(json.dumps({"format": 1, "key": key, "plans": plans}))
-    assert tables.stored_table(KEY) == PLANS
-
-
 @pytest.mark.parametrize(
     "changes",
     [

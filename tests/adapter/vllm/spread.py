@@ -55,6 +55,7 @@ def _serve(config, shape=PLAIN, split=False, widen=0):
         "error": _step(config, model, checkpoint, split, SHARED_GAIN),
         "precision": claimed.report().precision,
         "chunk": claimed.converted().plan.chunk,
+        "share": (claimed.spec.experts, claimed.spec.intermediate, claimed.spec.limits.gather),
         "fault": model.fault(),
         "moved by": type(model.runners[0]._quant_method.moe_kernel.prepare_finalize).__name__,
     }

@@ -2,6 +2,10 @@
 
 import pytest
 
+from dsv41_moe.adapter.planning.launch import Launch
+from dsv41_moe.adapter.preflight.model import ExpertLayers
+from dsv41_moe.adapter.preflight.shards import shards
+from dsv41_moe.adapter.vllm.defaults import DEFAULTS
 from dsv41_moe.kernels.faults import NO_WEIGHTS
 from tests.adapter.apart import in_vllm
 
@@ -50,6 +54,22 @@ def test_each_engine_gets_its_own_tokens_output(ranks, case):
         assert (layer["precision"], layer["chunk"], layer["moved by"]) == SERVED[case]
         assert layer["error"] < BOUNDS[layer["precision"]]
         assert not layer["fault"]
+
+
+@pytest.mark.parametrize(
+    ("case", "launch"),
+    [
+        ("dp4", Launch(data_parallel=4)),
+        ("dp2 tp2", Launch(2, data_parallel=2)),
+        ("dp4 ep", Launch(1, True, data_parallel=4)),
+        ("dp2 tp2 ep sp", Launch(2, True, data_parallel=2)),
+    ],
+)
+def test_the_plan_command_assumes_the_share_that_a_rank_gets(ranks, case, launch):
+    whole = ExpertLayers(8, 160, 128, 3, trained_with_fp8=True, pads_shards=False, biased=True)
+    (own,) = shards(whole, DEFAULTS.expert_ranks(launch), launch.expert_parallel)
+    gather = DEFAULTS.limits(launch, "mxfp4", False).gather
+    assert {rank[case]["share"] for rank in ranks} == {(own.experts, own.intermediate, gather)}
 
 
 @pytest.mark.parametrize("case", ["dp2 tp2 wide", "dp4 ep wide"])
