@@ -10,11 +10,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 
+from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.target import Target
-from dsv41_moe.adapter.settings import SWITCH, Settings, read_settings
+from dsv41_moe.adapter.settings import SWITCH, Settings, enabled, read_settings
 from dsv41_moe.adapter.status import LayerReport, ModelReport, RankReport
 from dsv41_moe.kernels.moe import has_kernels
 from dsv41_moe.kernels.plans import Precision
+from dsv41_moe.kernels.refusal import Refusal
 
 ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACKEND": "reference"}
 """The variables under which any engine runs with no GPU."""
@@ -30,6 +32,17 @@ SELF_CONTAINED = {
 def has_gpu(settings: Settings) -> bool:
     """Whether a command runs its engine on our tuned kernels, and not on the CPU."""
     return settings.backend != "reference" and has_kernels(torch.device("cuda"))
+
+
+def require_served(target: Target, settings: Settings, progress: Callable[[str], None]) -> None:
+    """Refuse what an engine's workers would only log, and warn if our kernels will not run."""
+    if not enabled():
+        raise Refusal(f"{SWITCH} turns the plugin off", "the plugin on, to try it", "unset it")
+    Inspection(target, settings).verify()
+    if not has_gpu(settings):
+        asked = settings.backend == "reference"
+        why = f"{SWITCH}_BACKEND is set" if asked else "No GPU for our kernels"
+        progress(f"{why}: using the slow reference backend, on the CPU")
 
 
 def where_it_runs() -> dict[str, bool]:

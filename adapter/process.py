@@ -39,7 +39,7 @@ def _warded(parent: Path | None = None) -> Iterator[tuple[Path, Callable[[int], 
     orders = guard.stdin
     assert orders
     try:
-        yield Path(folder), lambda group: orders.write(b"%d " % group)
+        yield Path(folder), lambda group: orders.write(b"%d\n" % group)
     finally:
         guard.communicate(b"\n")
 

@@ -1,7 +1,7 @@
 """A small process that clears up after a command, even after one that was killed outright.
 
-It runs as a script, on the standard library alone. Its argument is a folder, and its input is a
-line with the id of any process group. Once that line or the command ends, it removes both.
+It runs as a script, on the standard library alone. Its argument is a folder, and it may read the
+id of a process group from its input. At an empty line or the input's end, it removes both.
 """
 
 import os
@@ -11,11 +11,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
+from select import select
 
 INTERRUPTS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _SHARED_MEMORY = Path("/dev/shm")
-_PATIENCE_SECONDS = 10
+_LOOK_SECONDS, _PATIENCE_SECONDS = 1, 10
 
 
 def _members(group: int) -> Iterator[Path]:
@@ -27,22 +29,38 @@ def _members(group: int) -> Iterator[Path]:
                 yield process
 
 
-def _shared_inodes(process: Path) -> Iterator[int]:
-    with suppress(OSError):
-        for line in (process / "maps").read_bytes().splitlines():
-            if bytes(_SHARED_MEMORY) in line:
-                yield int(line.split()[4])
+def _shared_inodes(group: int) -> Iterator[int]:
+    for process in _members(group):
+        with suppress(OSError):
+            for line in (process / "maps").read_bytes().splitlines():
+                if bytes(_SHARED_MEMORY) in line:
+                    yield int(line.split()[4])
 
 
-def _end(group: int, older: set[Path]) -> None:
-    """An engine that is killed leaves its queues in shared memory, at hundreds of MB each."""
-    mapped = {inode for process in _members(group) for inode in _shared_inodes(process)}
+def _segments() -> set[Path]:
+    return set(_SHARED_MEMORY.glob("*"))
+
+
+def _kill(group: int) -> None:
     with suppress(ProcessLookupError):
         os.killpg(group, signal.SIGKILL)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while any(_members(group)) and time.monotonic() < deadline:
         time.sleep(0.01)
-    for segment in set(_SHARED_MEMORY.glob("*")) - older:
+
+
+def _guard(group: int, older: set[Path]) -> None:
+    """An engine that is killed leaves its queues in shared memory, at hundreds of MB each.
+
+    It may kill itself, so they are noted as they appear.
+    """
+    seen, mapped = older, set[int]()
+    while not select([sys.stdin], [], [], _LOOK_SECONDS)[0]:
+        if (segments := _segments()) != seen:
+            seen, mapped = segments, mapped.union(_shared_inodes(group))
+    mapped.update(_shared_inodes(group))
+    _kill(group)
+    for segment in _segments() - older:
         with suppress(OSError):
             if segment.stat().st_ino in mapped:
                 segment.unlink()
@@ -51,9 +69,9 @@ def _end(group: int, older: set[Path]) -> None:
 def _watch(folder: str) -> None:
     for number in INTERRUPTS:  # a service manager signals every process
         signal.signal(number, signal.SIG_IGN)
-    older = set(_SHARED_MEMORY.glob("*"))
-    for group in sys.stdin.readline().split():
-        _end(int(group), older)
+    older = _segments()
+    if group := FileIO(0, closefd=False).readline().strip():  # unbuffered, for `select`
+        _guard(int(group), older)
     shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -4,11 +4,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from dsv41_moe.adapter.drift.inspection import Inspection
-from dsv41_moe.adapter.engine import Engine, has_gpu
+from dsv41_moe.adapter.engine import Engine, has_gpu, require_served
 from dsv41_moe.adapter.process import run_apart, scratch_folder
-from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
-from dsv41_moe.kernels.moe import Refusal
+from dsv41_moe.adapter.settings import Settings
 
 
 class DemoResult(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,18 +27,8 @@ def run_demo(
     engine: Engine, settings: Settings, *, trained: bool, progress: Callable[[str], None]
 ) -> DemoResult:
     """On our kernels if there is a GPU for them, and otherwise on the reference backend."""
-    if not enabled():
-        raise Refusal(f"{SWITCH} turns the plugin off", "the plugin on, to show it", "unset it")
-    gpu = has_gpu(settings)
-    environment = engine.environment(gpu=gpu)
-    Inspection(engine.target, settings).verify()  # an engine's workers would only log a refusal
-    if not gpu:
-        why = (
-            f"{SWITCH}_BACKEND is set"
-            if settings.backend == "reference"
-            else "No GPU for our kernels here"
-        )
-        progress(f"{why}: using the slow reference backend on the CPU, not the tuned kernels")
+    require_served(engine.target, settings, progress)
+    environment = engine.environment(gpu=has_gpu(settings))
     with scratch_folder() as folder:
         # transformers comes with the engine, whose presence is now known.
         if trained:
@@ -53,7 +41,7 @@ def run_demo(
 
             progress("Writing a tiny MXFP4 model")
             model = tiny.write_tiny(folder)
-        progress(f"Serving it in {engine.name}, which takes about a minute to start")
+        progress(f"Serving it in {engine.target.title}, which takes about a minute to start")
         count = len(model.expected_tokens)
         generation = run_apart(environment, engine.generate, model.folder, model.prompt, count)
     (report,) = generation.ranks

@@ -54,7 +54,8 @@ class Target:
             raise Refusal(
                 f"{self.title} is not installed",
                 f"{self.title} in this Python",
-                f"run `pip install '.[{self.package}]'` in a checkout of dsv41-moe",
+                "install dsv41-moe into the Python that has your engine, choose another "
+                f"--engine, or run `pip install '.[{self.package}]'` in a checkout of dsv41-moe",
             )
         return Path(spec.origin).parent
 

@@ -118,7 +118,7 @@ def open_session(
         command = engine.probed_server(serving)
         server = stack.enter_context(launch(command, {**environment, **variables}, log))
         title = f"{engine.target.title}'s server"
-        progress(f"Starting {title}, which takes a minute or more. Follow it in {log}")
+        progress(f"Starting {title}, which takes a minute or more\n  its log is {log}")
         if not server.started():
             if refused := _REFUSAL.search(log.read_text(errors="replace")):
                 raise Refusal(*refused.groups())

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from dsv41_moe.adapter.drift.inspection import Inspection
-from dsv41_moe.adapter.engine import Engine, Serving, has_gpu
+from dsv41_moe.adapter.engine import Engine, Serving, has_gpu, require_served
 from dsv41_moe.adapter.process import scratch_folder
-from dsv41_moe.adapter.settings import SWITCH, Settings, enabled
+from dsv41_moe.adapter.settings import SWITCH, Settings
 from dsv41_moe.kernels.moe import Refusal
 
 STRICT = {f"{SWITCH}_STRICT": "2"}
@@ -27,17 +26,16 @@ class Subject(NamedTuple):
     flags: Sequence[str] = ()
 
 
-def _on_gpus(subject: Subject, settings: Settings, progress: Callable[[str], None]) -> bool:
-    if has_gpu(settings):
-        if subject.ranks > (count := torch.cuda.device_count()):
-            raise Refusal(
-                f"--tp is {subject.ranks}, and the GPUs here number {count}",
-                "a GPU for each rank",
-                f"lower --tp, or set {SWITCH}_BACKEND=reference to run on the CPU",
-            )
-        return True
-    progress("Using the slow reference backend on the CPU, not the tuned kernels")
-    return False
+def _require_ranks(subject: Subject, gpu: bool) -> None:
+    if subject.model is None and subject.ranks not in _DEMO_RANKS:
+        found = f"the demo's model does not split among {subject.ranks} ranks"
+        raise Refusal(found, "1, 2, 4 or 8 of them", "choose another --tp, or name a model")
+    if gpu and subject.ranks > (count := torch.cuda.device_count()):
+        raise Refusal(
+            f"--tp is {subject.ranks}, and the GPUs here number {count}",
+            "a GPU for each rank",
+            f"lower --tp, or set {SWITCH}_BACKEND=reference to run on the CPU",
+        )
 
 
 @contextmanager
@@ -50,13 +48,8 @@ def prepared(
     graphs: bool,
 ) -> Iterator[Serving]:
     """For requests of up to `tokens` tokens, in CUDA graphs if there is a GPU and `graphs`."""
-    if not enabled():
-        raise Refusal(f"{SWITCH} turns the plugin off", "the plugin on, to examine it", "unset it")
-    if subject.model is None and subject.ranks not in _DEMO_RANKS:
-        found = f"the demo's model does not split among {subject.ranks} ranks"
-        raise Refusal(found, "1, 2, 4 or 8 of them", "choose another --tp, or name a model")
-    Inspection(subject.engine.target, settings).verify()
-    gpu = _on_gpus(subject, settings, progress)
+    _require_ranks(subject, gpu := has_gpu(settings))
+    require_served(subject.engine.target, settings, progress)
     with scratch_folder() as folder:
         if subject.model is None:
             progress("Writing a tiny MXFP4 model")

@@ -2,6 +2,8 @@ import os
 import tempfile
 import time
 from functools import partial
+from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 
 import pytest
 
@@ -62,3 +64,20 @@ def test_code_in_the_working_folder_is_not_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with python(["-m", "this"], {}, tmp_path / "log") as process:
         assert process.wait() == 0
+
+
+def test_shared_memory_goes_even_if_its_engine_has_killed_itself(tmp_path):
+    code = """
+import os, time
+from multiprocessing.shared_memory import SharedMemory
+print((queue := SharedMemory(create=True, size=1)).name)
+time.sleep(3)
+os.killpg(0, 9)
+"""
+    with python(["-c", code], {}, tmp_path / "log") as process:
+        process.wait()
+        segment = Path("/dev/shm", (tmp_path / "log").read_text().strip())
+        assert segment.exists()
+        other = SharedMemory(create=True, size=1)
+    other.unlink()  # which raises if another's has gone too
+    assert not segment.exists()

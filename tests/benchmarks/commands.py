@@ -61,8 +61,9 @@ def cases(folder, address):
         path.write_text(text)
         return path
 
+    text = configs.DEEPSEEK_V41["text_config"] | {"moe_intermediate_size": 2304}
     tiny = write("tiny/config.json", json.dumps(configs.SMALL_GPT_OSS | {"num_experts_per_tok": 4}))
-    huge = write("huge/config.json", json.dumps(configs.DEEPSEEK_V41 | {"num_hidden_layers": 100}))
+    huge = write("huge/config.json", json.dumps(configs.DEEPSEEK_V41 | {"text_config": text}))
     tape = write("tape.json", json.dumps([3 + index % 251 for index in range(1024)]))
     write("small/metrics", metrics(1, 2))
     write("large/metrics", metrics(64, 100))
@@ -70,7 +71,7 @@ def cases(folder, address):
         ("", ["--help"]),
         ("`--help`", ["bench", "--help"]),
         ("A tiny gpt-oss", ["plan", tiny]),
-        ("DeepSeek V4.1, its draft, 4096 graph sizes", ["plan", huge, *HUGE, *MANY_GRAPHS]),
+        ("DeepSeek V4.1, speculation, 4096 graph sizes", ["plan", huge, *HUGE, *MANY_GRAPHS]),
         ("A tiny gpt-oss", ["check", tiny]),
         ("DeepSeek V4.1 on 8 ranks", ["check", huge, HUGE[0]]),
         ("1 rank, 2 layers", ["status", f"{address}/small"]),

@@ -15,9 +15,9 @@ import pytest
 from dsv41_moe.adapter.cli import progress
 from dsv41_moe.adapter.cli.app import app
 from dsv41_moe.adapter.gates.drill import comes_true
+from tests.adapter import configs
 from tests.adapter.cli.command import run, run_json
-from tests.adapter.server import ROOT
-from tests.paths import python_path
+from tests.paths import ROOT, python_path
 
 MAIN = "from dsv41_moe.adapter.cli.app import app; app()"
 
@@ -122,3 +122,11 @@ def test_help_imports_nothing_that_is_slow():
     helps = ([each.callback.__name__, "--help"] for each in app.registered_commands)
     slow = {"torch", "triton", "numpy", "rich", "huggingface_hub", "prometheus_client"}
     assert _imported(["--help"], ["--version"], *helps) & slow == set()
+
+
+def test_plan_and_status_import_no_torch(tmp_path):
+    config = configs.SMALL_GPT_OSS | {"num_experts_per_tok": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    imported = _imported(["plan", str(tmp_path)], ["status", "ftp://"])
+    assert {"rich", "prometheus_client"} <= imported
+    assert imported & {"torch", "triton", "numpy", "huggingface_hub"} == set()

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from dsv41_moe.adapter.engine import Serving
@@ -28,9 +29,10 @@ def serving(tiny):
 
 
 @pytest.fixture(scope="module")
-def session(engine, serving):
-    path = python_path(behind=ROOT)
-    with open_session(engine, serving, STRICT | {"PYTHONPATH": path}, print) as session:
+def session(engine, serving, tmp_path_factory):
+    modules = str(tmp_path_factory.mktemp("modules"))
+    variables = STRICT | {"PYTHONPATH": python_path(behind=ROOT), "HF_MODULES_CACHE": modules}
+    with open_session(engine, serving, variables, print) as session:
         yield session
 
 
@@ -52,6 +54,26 @@ def test_two_ranks_give_transformers_tokens(session, tiny):
     with broken(session, None, sabotage.listen):
         session.walk(tiny.prompt, tiny.expected_tokens)
     assert session.ask(sabotage.heard) == [tiny.expected_tokens] * 2
+
+
+def test_every_process_of_the_server_keeps_to_the_loopback_interface(session):
+    front = psutil.Process(session.server.process.pid)
+    links = [link for each in (front, *front.children(True)) for link in each.net_connections()]
+    assert {link.laddr.ip for link in links} == {"127.0.0.1"}
+
+
+def _import_as_sglang_does(_, folder):
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+    get_class_from_dynamic_module("own.Model", folder)
+
+
+def test_a_rank_of_sglang_may_not_import_a_models_code(engine, session, tmp_path):
+    if engine.name == "vllm":
+        pytest.skip("vLLM asks for consent itself")
+    (tmp_path / "own.py").write_text("class Model: ...")
+    with pytest.raises(RuntimeError, match="--trust-remote-code"):
+        session.ask(_import_as_sglang_does, str(tmp_path))
 
 
 @pytest.mark.parametrize(
