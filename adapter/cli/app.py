@@ -73,17 +73,19 @@ def check(
     model: Annotated[str | None, model_argument()] = None,
     engine: options.Engine = None,
     tp: options.Tp = 1,
+    dp: options.Dp = 1,
     ep: options.Ep = False,
     quantization: options.Online = None,
     as_json: options.Json = False,
 ) -> None:
     """Before a deploy: check the settings, the pin, drift, the GPU and a model."""
     if model is None:
-        require_unused({"--tp": tp > 1, "--ep": ep, "--quantization": quantization}, "a MODEL")
+        given = {"--tp": tp > 1, "--dp": dp > 1, "--ep": ep, "--quantization": quantization}
+        require_unused(given, "a MODEL")
     from dsv41_moe.adapter.cli.show import show_check
     from dsv41_moe.adapter.preflight.check import run_check
 
-    launch = Launch(tp, ep, online=bool(quantization))
+    launch = Launch(tp, ep, online=bool(quantization), data_parallel=dp)
     planned = None if model is None else deployment(engine, model, launch)
     finish(run_check(driver(engine).target, planned), show_check, as_json)
 
@@ -111,6 +113,7 @@ def plan(
     model: Annotated[str, model_argument()],
     engine: options.Engine = None,
     tp: options.Tp = 1,
+    dp: options.Dp = 1,
     ep: options.Ep = False,
     quantization: options.Online = None,
     max_tokens: options.MaxTokens = None,
@@ -132,7 +135,7 @@ def plan(
     from dsv41_moe.adapter.preflight.plan import run_plan
 
     batches = parsed("--graph-bs", graph_bs, notation.parse_sizes, notation.SIZES)
-    launch = Launch(tp, ep, spec_tokens, max_tokens, max_requests, batches, bool(quantization))
+    launch = Launch(tp, ep, spec_tokens, max_tokens, max_requests, batches, bool(quantization), dp)
     finish(run_plan(deployment(engine, model, launch), read_settings()), show_plan, as_json)
 
 
@@ -159,12 +162,12 @@ def status(
 def _subject(
     engine: EngineName | None, model: str | None, tp: int, ep: bool, args: str
 ) -> "Subject":
-    from dsv41_moe.adapter.preflight.plan import run_plan
+    from dsv41_moe.adapter.preflight.plan import verify_deployment
 
     flags = parsed("--engine-args", args, shlex.split, "flags as a shell would read them")
     if model is not None:  # refuse in a second what a server would refuse in minutes
         launch = Launch(tp, ep, online=any("mxfp4" in flag for flag in flags))
-        run_plan(deployment(engine, model, launch), read_settings())
+        verify_deployment(deployment(engine, model, launch), read_settings())
     from dsv41_moe.adapter.gates.setup import Subject
 
     return Subject(driver(engine), model, tp, ep, flags)
@@ -286,6 +289,7 @@ def tune(
     shape: Annotated[list[str] | None, options.shape_option(False)] = None,
     engine: options.Engine = None,
     tp: options.Tp = 1,
+    dp: options.Dp = 1,
     ep: options.Ep = False,
     quantization: options.Online = None,
     max_tokens: options.MaxTokens = None,
@@ -295,14 +299,16 @@ def tune(
 ) -> None:
     """Race every plan on this GPU, and write the tables that servers pick up and that admit it."""
     if model is None:
-        given = {"--tp": tp > 1, "--ep": ep, "--quantization": quantization}
+        given = {"--tp": tp > 1, "--dp": dp > 1, "--ep": ep, "--quantization": quantization}
         require_unused(given | {"--spec-tokens": spec_tokens}, "a MODEL")
     settings = read_settings()
     with progress_lines() as progress:
         from dsv41_moe.adapter.bench.tune import Job, entrants, run_tune
         from dsv41_moe.adapter.cli.show_speed import show_tune, watch_heats
 
-        launch = Launch(tp, ep, spec_tokens, max_tokens, online=bool(quantization))
+        launch = Launch(
+            tp, ep, spec_tokens, max_tokens, online=bool(quantization), data_parallel=dp
+        )
         planned = None if model is None else deployment(engine, model, launch)
         layers = entrants(planned, shape or (), max_tokens, settings)
         result = run_tune(layers, Job(driver(engine), settings, out, watch_heats, progress))

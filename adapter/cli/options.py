@@ -56,6 +56,14 @@ Engine = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Tp = Annotated[int, typer.Option(min=1, max=1024, help="Tensor-parallel ranks.")]
+Dp = Annotated[
+    int,
+    typer.Option(
+        min=1,
+        max=1024,
+        help="Data-parallel engines, or in SGLang groups of data-parallel attention.",
+    ),
+]
 Ep = Annotated[bool, typer.Option("--ep", help="Give each rank whole experts.")]
 Online = Annotated[
     Quantization | None,

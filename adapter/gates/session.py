@@ -20,7 +20,11 @@ from dsv41_moe.adapter.server import START_SECONDS, Server, launch
 from dsv41_moe.adapter.status import Board
 from dsv41_moe.kernels.refusal import Refusal
 
-_REFUSAL = re.compile(r"dsv41-moe refuses: (.*)\.\n.*  Required: (.*)\.\n.*  Remedy: (.*)\.")
+_REFUSAL = re.compile(
+    r"dsv41-moe refuses: (.*)\.\n.*  Required: (.*)\.\n.*  Remedy: (.*?)\.(?=\. |\W*$)",
+    re.MULTILINE,
+)
+"""In an engine's log, where a sentence of the engine's may follow it."""
 
 
 class Reply(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from dsv41_moe.adapter.drift.inspection import Inspection
 from dsv41_moe.adapter.drift.target import Target
 from dsv41_moe.adapter.layer.claim import device_obstacle
-from dsv41_moe.adapter.preflight.plan import Deployment, run_plan
+from dsv41_moe.adapter.preflight.plan import Deployment, verify_deployment
 from dsv41_moe.adapter.settings import SWITCH, WAY_BACK, Settings, enabled, read_settings
 from dsv41_moe.kernels.refusal import Refusal
 
@@ -77,7 +77,7 @@ def _gpu(settings: Settings) -> Check:
 
 
 def _model(deployment: Deployment, settings: Settings) -> str:
-    planned = run_plan(deployment, settings).geometries
+    planned = verify_deployment(deployment, settings).geometries
     return "it would be taken: " + "; ".join(plan.summary() for plan in planned)
 
 

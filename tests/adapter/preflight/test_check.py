@@ -1,10 +1,12 @@
 """The checks that are not about pins."""
 
+import json
 from unittest import mock
 
 import pytest
 
 from dsv41_moe.kernels.moe import devices
+from tests.adapter import configs
 from tests.adapter.cli.command import failures, run, run_json
 
 
@@ -44,3 +46,11 @@ def test_no_gpu_is_needed_and_a_wrong_one_fails(capabilities, status):
         mock.patch.object(devices, "gpu_of", devices.gpu_of.__wrapped__),
     ):
         assert statuses()["gpu"] == status
+
+
+def test_a_config_that_can_be_planned_and_not_loaded_fails_before_an_engine_starts(tmp_path):
+    config = configs.SMALL_GPT_OSS | {"num_experts_per_tok": 4}
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-16")
+    (planned,) = run_json("plan", str(tmp_path), "--engine=vllm", "--dp=2", "--ep")["geometries"]
+    assert planned["experts"] == config["num_local_experts"] // 2
+    assert failures("check", str(tmp_path))["model"] in run_json("gate", str(tmp_path))["error"]
