@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
 import msgspec
+from _dsv41_moe_boot import unquoted
 from prometheus_client.parser import text_string_to_metric_families
 
 from dsv41_moe.adapter.settings import SWITCH
@@ -45,6 +46,7 @@ class StatusResult(msgspec.Struct, frozen=True):
 
 def metrics_url(typed: str) -> str:
     """From a server's address, with or without its scheme, /v1 or /metrics."""
+    typed = unquoted(typed)
     parts = urlsplit(typed if "://" in typed else f"http://{typed}")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError

@@ -138,7 +138,7 @@ def test_a_models_table_has_each_step(tmp_path):
         ["-cc.mode=0", "--seed", "1"],
         [3],
     )
-    assert "prefill 2 8000 60.00 90.00 1.50x" in [
+    assert "prefill 2 8000 60.00 90.00 1.50x 50.00 80.00" in [
         " ".join(line.split()) for line in shown.splitlines()
     ]
     refused = run_json("bench", str(tmp_path), "--engine=sglang")
