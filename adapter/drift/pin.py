@@ -1,7 +1,8 @@
 """A pin: the build of an engine that we were checked against."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 from packaging.specifiers import SpecifierSet
@@ -20,14 +21,18 @@ class Pin(msgspec.Struct, frozen=True):
     engine: str
     version: str
     commit: str | None
-    triton: Annotated[str, msgspec.Meta(pattern=r"\d")]
+    triton: str
     """The releases of Triton that our kernels passed on, as a version specifier."""
     symbols: dict[str, str]
     seal: str = ""
 
     def __post_init__(self) -> None:
         Version(self.version)
-        SpecifierSet(self.triton)
+        if not SpecifierSet(self.triton):
+            raise ValueError("its `triton` is empty")
+        for name, digest in self.symbols.items():
+            if not re.fullmatch("[0-9a-f]+", digest):
+                raise ValueError(f"the fingerprint of {name!r} is {digest!r}")
 
     @property
     def release(self) -> Release:

@@ -59,7 +59,7 @@ def _format(model: str, config: Config, online: bool) -> tuple[Format, bool]:
     model_type, expert_dtype = config.text("model_type"), config.text("expert_dtype", default="")
     try:
         experts = stored(quantization, model_type, expert_dtype)
-    except (msgspec.ValidationError, RecursionError) as error:
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         found = f"{config.path} has a malformed quantization_config: {error}"
         raise Refusal(found, "what its quantiser wrote", "fetch it again") from None
     if kind := experts.format:

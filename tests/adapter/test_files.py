@@ -86,7 +86,8 @@ def test_a_folder_or_an_idle_pipe_is_refused_and_a_pipe_with_a_writer_is_read(tm
     [
         *((kind, {"format": 2, "new": 1}, "format 2, which needs a later") for kind in READERS),
         *((kind, {"format": "1"}, "`$.format`") for kind in READERS),
-        ("pin", {"triton": ""}, "`$.triton`"),
+        ("pin", {"triton": ""}, "`triton` is empty"),
+        ("pin", {"symbols": {"vllm.a": "0a 1b"}}, "the fingerprint of 'vllm.a' is '0a 1b'"),
         ("pin", {"symbols": None}, "`$.symbols`"),
         ("tape", {"tokens": [5, 6.0]}, "`$.tokens[1]`"),
         ("tape", {"tokens": [5, 2**31]}, "<= 2147483647"),

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsv41_moe.adapter import files, notation
+from dsv41_moe.adapter.bench.run import MAX_ROWS
 from dsv41_moe.adapter.gates import tape
 from dsv41_moe.adapter.notation import Override, format_sizes, parse_sizes
 from dsv41_moe.adapter.planning import LADDER
@@ -241,4 +242,5 @@ def test_the_page_has_each_limit():
         "Hidden or intermediate size, on a rank": geometry.MAX_WIDTH,
         "Tokens in a tape": tape.MAX_TOKENS,
         "A token's id": tape.MAX_ID,
+        "Rows of a call in `bench`": MAX_ROWS,
     }
