@@ -10,7 +10,7 @@ from dsv41_moe.adapter.drift.classes import has_class
 from dsv41_moe.adapter.layer import LayerSpec, Obstacle, obstacles
 from dsv41_moe.adapter.planning import Gather
 
-_BACKENDS = (
+BACKENDS = (
     "allgather_reducescatter",
     "deepep_high_throughput",
     "deepep_v2",
@@ -20,7 +20,7 @@ _BACKENDS = (
 )
 """Those that deliver a bf16 row for each token, with the ids of all ranks' experts or -1, and take
 back its weighted sum. The others batch or group rows by expert, or leave dispatch to kernels."""
-_OTHER_BACKEND = f"pass --all2all-backend with one of {', '.join(_BACKENDS)}"
+_OTHER_BACKEND = f"pass --all2all-backend with one of {', '.join(BACKENDS)}"
 _CONVERTED_FORMATS = (
     "sharded_state",
     "runai_streamer_sharded",
@@ -59,7 +59,7 @@ def unserved_modes(layer: Any, config: Any) -> Iterator[Obstacle]:
             "drop --prefill-context-parallel-size",
         ),
         (config.parallel_config.enable_elastic_ep, "elastic scaling", "drop --enable-elastic-ep"),
-        (dispatches and backend not in _BACKENDS, f"--all2all-backend {backend}", _OTHER_BACKEND),
+        (dispatches and backend not in BACKENDS, f"--all2all-backend {backend}", _OTHER_BACKEND),
         (
             expands,
             "DeepEP's rows grouped by expert",
