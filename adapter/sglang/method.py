@@ -34,6 +34,7 @@ class Dsv41Method(FusedMoEMethodBase):
         self.claimed, self._storage = claimed, storage
         self.turned_down: Refusal | None = None
         self._loading, self._lock = True, Lock()
+        self._left_over = False
         self._checksums: list[int] | None = None
         self._map: torch.Tensor | None = None
 
@@ -51,15 +52,17 @@ class Dsv41Method(FusedMoEMethodBase):
 
     def _load(self, layer: Any, write: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         with self._lock:  # loaders write from several threads
-            if not self._loading:
+            if self._left_over or not self._loading:
                 room = self.claimed.room()
                 self.claimed.reopen(room)
                 self._storage.lend(layer, room)
-                self._loading = True
+                self._loading, self._left_over = True, False
         write(*args, **kwargs)
 
     def restore_weights_before_loading(self, layer: Any) -> None:
         """An update begins. Some transports write to a parameter's memory, with no loader."""
+        # What an unfinished update wrote must not make up for what this one lacks.
+        self._left_over = self._loading and self.claimed.was_converted
         self._checksums = self._sums() if self.claimed.is_ready else None
 
     def _sums(self) -> list[int]:

@@ -111,7 +111,7 @@ def _bad_updates(served):
     found["direct"] = send([codes], "direct")[1], torch.equal(served.answer(), first)
 
     served.updater.begin_weight_update()
-    send(named[:1])
+    send(named[-1:])  # which the next update lacks
     found["unfinished"] = None, served.refusal()
     found["incomplete"] = served.session(send, named[:-1]), served.refusal()
     found["mended"] = served.from_tensors("A"), torch.equal(served.answer(), first)
