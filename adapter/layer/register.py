@@ -63,12 +63,15 @@ class Register:
             ranks.meet(group.ranks, self._identity())
             self._met = True
         try:
-            return Layer(describe(module), self._runtime)
+            layer = Layer(describe(module), self._runtime)
         except Refusal as error:
             if self.strict:
                 raise
             setattr(module, _REASON, error.found.partition(": ")[2])  # less the layer's name
-            return None
+            layer = None
+        if not self.strict:  # one host may lack what another has, such as its GPU's admission
+            ranks.meet(group.ranks, {"an expert layer": "taken" if layer else "declined"})
+        return layer
 
     def enter(self, model: torch.nn.Module, report: ModelReport, *, log: bool) -> None:
         """Tell the other processes of an audited model. An engine's first is its target."""

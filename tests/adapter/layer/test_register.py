@@ -1,6 +1,7 @@
 """The levels, and what a process says of its models."""
 
 import logging
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -41,6 +42,18 @@ def test_a_bf16_draft_is_listed_beside_its_target_and_logged_once(caplog):
         "dsv41-moe: Draft: 2 of 2 expert layers stay on the engine's kernels "
         "(its experts are not MXFP4): a, b"
     ]
+
+
+def test_level_0_refuses_to_decline_a_layer_that_another_rank_takes():
+    def meet(_, identity):
+        taken = {"an expert layer": "taken"}
+        ranks.require_alike([("rank 0", taken), ("rank 1", identity)])
+
+    entries, module = register(0), torch.nn.Module()
+    with mock.patch.object(ranks, "meet", meet):
+        assert entries.claim(module, lambda _: SPEC, ALONE).spec == SPEC
+        with pytest.raises(Refusal, match="layer is declined on rank 1, and taken on rank 0"):
+            entries.claim(module, lambda _: replace(SPEC, dtype=torch.half), ALONE)
 
 
 def test_only_level_2_refuses_a_model_with_no_layer_for_us():
