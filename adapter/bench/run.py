@@ -16,9 +16,10 @@ from dsv41_moe.adapter.bench.arm import Case, Order
 from dsv41_moe.adapter.bench.race import Race, ShapeResult
 from dsv41_moe.adapter.drift.build import kernels_fingerprint
 from dsv41_moe.adapter.engine import Engine, Peer
+from dsv41_moe.adapter.planning import even_chunk
 from dsv41_moe.adapter.settings import Settings
 from dsv41_moe.kernels.moe import Refusal
-from dsv41_moe.kernels.plans import Precision
+from dsv41_moe.kernels.plans import Geometry, Precision, chunk_rows
 
 ERROR_BOUNDS = {"fp8": 0.05, "bf16": 0.004}
 MAX_ROWS = 65536
@@ -94,11 +95,15 @@ def _chosen(known: Mapping[str, Peer], named: Sequence[str]) -> dict[str, Peer]:
     }
 
 
+def _as_served(settings: Settings, geometry: Geometry, cases: Sequence[Case]) -> Settings:
+    """Each case has a plan of its own, as a graph does, and the largest is the token limit."""
+    rows = {case.rows for case in cases}
+    chunk = even_chunk(max(rows), chunk_rows(geometry, settings.scratch_mb << 20))
+    return msgspec.structs.replace(settings, ladder=settings.ladder or tuple({*rows, chunk}))
+
+
 def _entries(engine: Engine, request: Request, settings: Settings) -> dict[str, _Entry]:
     cases, entries = _cases(request), {}
-    # The calls are captured in graphs, and in a server a graph's row count has a plan of its own.
-    ladder = settings.ladder or tuple(sorted({case.rows for case in cases}))
-    settings = msgspec.structs.replace(settings, ladder=ladder)
     names = dict.fromkeys(name for each in get_args(Precision) for name in engine.peers(each))
     _require_among("peer", request.peers, [*names, "none"])
     for name in request.shapes or workload.SHAPES:
@@ -107,7 +112,8 @@ def _entries(engine: Engine, request: Request, settings: Settings) -> dict[str, 
         peers = _chosen(engine.peers(geometry.precision), request.peers)
         each = _LOADING_COPIES * shapes.checkpoint_bytes(geometry) + _PROCESS_BYTES
         arms = 2 + sum(peer.installed() for peer in peers.values())
-        order = Order(engine, shape, cases, settings, every_plan=request.every_plan)
+        served = _as_served(settings, geometry, cases)
+        order = Order(engine, shape, cases, served, every_plan=request.every_plan)
         entries[name] = _Entry(order, peers, arms, int(arms * each))
     return entries
 

@@ -1,6 +1,7 @@
 """The layers that `bench` and `tune` are given by name or in a short notation."""
 
 import re
+from dataclasses import replace
 from typing import cast, get_args
 
 from dsv41_moe.adapter.engine import Family, LayerShape
@@ -39,7 +40,7 @@ def parse_shape(text: str) -> LayerShape:
             raise Refusal(found, f"at most its {experts} experts", "correct it")
     family = cast(Family, match[1] or "deepseek")
     shape = LayerShape(family, experts, hidden, intermediate, top_k, shares=shares)
-    geometry_of(shape, Settings())
+    geometry_of(replace(shape, shares=1), Settings())  # the routes go to all ranks' experts
     return shape
 
 

@@ -1,6 +1,7 @@
 """The row counts that get a plan, and the largest that one launch can run."""
 
 from collections.abc import Iterable
+from math import ceil
 from typing import NamedTuple
 
 from dsv41_moe.adapter.settings import SWITCH
@@ -18,15 +19,21 @@ class Fit(NamedTuple):
         return self.capacities[-1]
 
 
-def default_ladder(max_tokens: int, gathered: int = 0) -> list[int]:
+def even_chunk(rows: int, launch_limit: int) -> int:
+    """The least chunk that takes these rows in the fewest launches."""
+    return ceil(rows / ceil(rows / launch_limit))
+
+
+def default_ladder(max_tokens: int, gathered: int, launch_limit: int) -> list[int]:
     """It ends at the engine's token limit: a rung above that would only take scratch.
 
     For a layer that gets the tokens of several engines, it doubles on to the `gathered` limit.
+    Each chunk reads the weights again, so where one launch cannot run the end, a rung divides it.
     """
     rungs = [*(rung for rung in LADDER if rung < max_tokens), max_tokens]
     while rungs[-1] < gathered:
         rungs.append(min(2 * rungs[-1], gathered))
-    return rungs
+    return [*rungs, even_chunk(rungs[-1], launch_limit)]
 
 
 def fit(capacities: Iterable[int], launch_limit: int) -> Fit:

@@ -80,9 +80,9 @@ def plan_layer(
 ) -> LayerPlan:
     """`routed_experts` counts those of all ranks. The plan table comes ahead of a `tuned` one."""
     coverage = cover(limits, settings.graph_bs)
-    ladder = default_ladder(limits.max_tokens, limits.gather.rows(limits.max_tokens))
-    asked = coverage.rows.union(settings.ladder or ladder)
     launch_limit = chunk_rows(geometry, settings.scratch_mb << 20)
+    ladder = default_ladder(limits.max_tokens, limits.gather.rows(limits.max_tokens), launch_limit)
+    asked = coverage.rows.union(settings.ladder or ladder)
     fitted = fit(asked, launch_limit)
     table = (*settings.plan_table, *tuned)
     return LayerPlan(

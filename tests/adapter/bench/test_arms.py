@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 
 from dsv41_moe.adapter.bench.arm import LayerArm, Loaded
-from dsv41_moe.adapter.bench.run import Request, run_bench
+from dsv41_moe.adapter.bench.run import Request, _entries, run_bench
 from dsv41_moe.adapter.bench.worker import Worker
 from dsv41_moe.adapter.engine import Peer
 from dsv41_moe.adapter.process import ProcessFailed
@@ -115,6 +115,12 @@ def scripted(script, peers=(), absent="flashinfer"):
     ):
         *_, result = run_bench(Vllm(), request, Settings(), print)
     return result, variables
+
+
+def test_rows_past_the_scratch_are_cut_as_a_server_would_cut_them():
+    request = Request(["plain:896x3584x384@k16"], [2000, 20000], peers=["none"])
+    (entry,) = _entries(Vllm(), request, Settings()).values()
+    assert sorted(entry.order.settings.ladder) == [2000, 10000, 20000]
 
 
 def test_a_shape_that_fails_leaves_the_others_and_a_starved_arm_loads_again():

@@ -21,6 +21,7 @@ from tests.adapter.cli.command import run, run_json
         (["bench", "--shape", "[v5]"], {}, "there is no shape '[v5]'"),
         (["bench", "--shape", "4x64x64@k5"], {}, "the shape 4x64x64@k5 has a top-k of 5"),
         (["bench", "--shape", "4x64x64@k1/ep5"], {}, "the shape 4x64x64@k1/ep5 has a count of"),
+        (["bench", "--shape", "99999x64x64@k1/ep999"], {}, "the expert count is 99999"),
         (["bench", "--shape", "4x64x48@k1"], {}, "the intermediate size is 48"),
         (["bench", "--routing", "even"], {}, "there is no routing 'even'"),
         (["bench", "--engine=sglang", "--peer=humming"], {}, "there is no peer 'humming'"),

@@ -41,11 +41,19 @@ def test_the_launch_limit_is_the_lesser_of_the_scratchs_and_the_kernels():
     small = planned(Limits(65536), scratch_mb=300)
     assert scratch_bytes(V41, small.launch_limit) <= 300 << 20
     assert scratch_bytes(V41, small.launch_limit + 1) > 300 << 20
-    assert (small.chunk, small.dropped) == (2048, [4096, 65536])
-    assert small.scratch_bytes == scratch_bytes(V41, 2048)
+    assert (small.chunk, small.dropped) == (3856, [4096, 65536])
+    assert small.scratch_bytes == scratch_bytes(V41, 3856)
     assert "4096,65536" in small.warnings()[0]
     large = planned(Limits(140_000), scratch_mb=65536)
     assert (large.launch_limit, large.dropped) == (launch_limit(V41), [140_000])
+
+
+@given(st.integers(1, 1 << 20), st.integers(1, 2048))
+def test_the_built_in_ladder_runs_the_largest_batch_in_the_fewest_chunks(tokens, scratch_mb):
+    plan = planned(Limits(tokens), scratch_mb=scratch_mb)
+    chunks = len(list(plan.schedule().cut(tokens)))
+    assert (chunks - 1) * plan.launch_limit < tokens
+    assert plan.scratch_bytes <= scratch_mb << 20
 
 
 def test_capacities_are_the_graphs_rows_and_a_ladder_that_ends_at_the_token_limit():

@@ -77,7 +77,7 @@ def test_uncovered_graphs_and_dropped_capacities_are_named(model):
     target, draft = geometries(*arguments, **variables)
     assert target["uncovered_rows"] == [6 * batch for batch in range(17, 33)]
     assert draft["uncovered_rows"] == [5 * batch for batch in range(17, 33)]
-    assert (target["chunk"], target["dropped"]) == (4096, [65536])
+    assert (target["chunk"], target["dropped"]) == (21846, [65536])
     text = run("plan", *arguments, **variables).stdout
     for phrase in ("capacities 65536", "graphs of 102,108,", "batches of 33-40 requests"):
         assert phrase in text
