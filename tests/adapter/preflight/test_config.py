@@ -9,12 +9,7 @@ from threading import Thread
 
 import pytest
 
-from dsv41_moe.adapter.cli.engines import EngineName, deployment
-from dsv41_moe.adapter.planning.launch import Launch
-from dsv41_moe.adapter.preflight.plan import verify_deployment
-from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.kernels.refusal import Refusal
-from tests.adapter.cli.command import run_json
+from tests.adapter.cli.command import failures, run_json
 from tests.adapter.configs import DEEPSEEK_V41 as V41
 
 CLEAN = json.dumps(V41).encode()
@@ -24,23 +19,22 @@ def error(model):
     return run_json("plan", str(model))["error"]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "found"), [("utf-8-sig", "with a byte-order mark"), ("utf-16", "in UTF-16")]
-)
-def test_a_config_as_windows_saves_it_is_planned_but_not_passed_for_serving(model, encoding, found):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it_is_planned_by_folder_or_by_file(model, encoding):
     clean, folder = run_json("plan", model(V41)), model(V41, encoding)
     assert run_json("plan", folder) == run_json("plan", f"{folder}/config.json") == clean
-    with pytest.raises(Refusal, match=f"config.json is saved {found}"):
-        verify_deployment(deployment(EngineName.VLLM, folder, Launch()), Settings())
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_transformers_cannot_read_those(model, encoding):
+@pytest.mark.parametrize(
+    ("encoding", "found"), [("utf-8-sig", "with a byte-order mark"), ("utf-16", "in UTF-16")]
+)
+def test_check_fails_a_config_that_transformers_cannot_read(model, encoding, found):
     from transformers import PreTrainedConfig
 
     with pytest.raises(OSError, match="not a valid JSON file"):
-        PreTrainedConfig.get_config_dict(model(V41, encoding))
+        PreTrainedConfig.get_config_dict(folder := model(V41, encoding))
+    assert f"config.json is saved {found}" in failures("check", folder)["model"]
 
 
 def test_of_a_repeated_key_the_last_counts(model):

@@ -6,11 +6,6 @@ import sys
 
 import pytest
 
-from dsv41_moe.adapter.cli.engines import EngineName, deployment
-from dsv41_moe.adapter.planning.launch import Launch
-from dsv41_moe.adapter.preflight.plan import run_plan, verify_deployment
-from dsv41_moe.adapter.settings import Settings
-from dsv41_moe.kernels.refusal import Refusal
 from tests.adapter import configs
 from tests.adapter.cli.command import failures, run, run_json
 
@@ -142,50 +137,46 @@ def test_sglang_has_limits_formats_and_shards_of_its_own(model):
 
 
 @pytest.mark.parametrize(
-    ("config", "engine", "launch", "found", "remedy"),
+    ("config", "flags", "found", "remedy"),
     [
-        (V41, "vllm", Launch(5), "get 460.8 of the 2304", "choose --tp among 1, 2, 4, 8"),
-        (V41, "vllm", Launch(16), "get 144 of", "choose --tp among 1, 2, 4, 8, or pass --ep"),
-        (V41, "vllm", Launch(3), "of 64 attention heads", "choose --tp among 1, 2, 4, 8"),
-        (GPT_OSS, "vllm", Launch(9, True), "of 8 experts", "choose --tp among 1, 2, 4"),
+        (V41, "--tp 5", "get 460.8 of the 2304", "choose --tp among 1, 2, 4, 8"),
+        (V41, "--tp 16", "get 144 of", "choose --tp among 1, 2, 4, 8, or pass --ep"),
+        (GPT_OSS, "--tp 9 --ep", "of 8 experts", "choose --tp among 1, 2, 4"),
+        (V41, "--dp 16", "get 144 of", "pass --ep, or choose another --dp"),
         (
             V41,
-            "sglang",
-            Launch(3, True, spec_tokens=5),
+            "--engine sglang --tp 3 --ep --spec-tokens 5",
             "of 128 experts",
             "choose --tp among 1, 2, 4, 8, 16, 32, 64",
         ),
-        (V41, "vllm", Launch(data_parallel=16), "get 144", "pass --ep, or choose another --dp"),
         (
             V41,
-            "sglang",
-            Launch(1, data_parallel=4),
+            "--engine sglang --dp 4",
             "--dp 4 does not divide --tp 1",
             "choose --tp among 4, 8, or choose another --dp",
         ),
     ],
 )
 def test_a_split_that_does_not_divide_is_refused_with_those_that_do(
-    model, config, engine, launch, found, remedy
+    model, config, flags, found, remedy
 ):
-    with pytest.raises(Refusal, match=found) as caught:
-        verify_deployment(deployment(EngineName(engine), model(config), launch), Settings())
-    assert caught.value.remedy == remedy
+    error = run_json("plan", model(config), *flags.split())["error"]
+    assert found in error
+    assert error.endswith(f"Remedy: {remedy}.")
 
 
 @pytest.mark.parametrize(
-    ("engine", "launch", "expected"),
+    ("flags", "expected"),
     [
-        ("vllm", Launch(2, data_parallel=4), (384, 288, 4096)),
-        ("vllm", Launch(2, True, data_parallel=4), (48, 2304, 4096)),
-        ("sglang", Launch(8, data_parallel=4), (384, 288, 1024)),
-        ("sglang", Launch(8, True, data_parallel=4), (48, 2304, 1024)),
+        ("--tp 2", (384, 288, 4096)),
+        ("--tp 2 --ep", (48, 2304, 4096)),
+        ("--engine sglang --tp 8", (384, 288, 1024)),
+        ("--engine sglang --tp 8 --ep", (48, 2304, 1024)),
     ],
 )
-def test_data_parallel_engines_share_a_layer(model, engine, launch, expected):
-    planned = deployment(EngineName(engine), model(V41), launch._replace(max_tokens=1024))
-    (plan,) = run_plan(planned, Settings()).geometries
-    assert (plan.experts, plan.intermediate, plan.chunk) == expected
+def test_data_parallel_engines_share_a_layer(model, flags, expected):
+    (plan,) = geometries(model(V41), "--dp=4", "--max-tokens=1024", *flags.split())
+    assert (plan["experts"], plan["intermediate"], plan["chunk"]) == expected
 
 
 def test_planning_imports_neither_torch_nor_an_engine(model):
@@ -199,4 +190,5 @@ def test_planning_imports_neither_torch_nor_an_engine(model):
 def test_check_says_whether_a_model_would_be_taken(model):
     assert failures("check", model(V41), "--tp=8") == {}
     assert "5 ranks get" in failures("check", model(V41), "--tp=5")["model"]
+    assert "of 64 attention heads" in failures("check", model(V41), "--tp=3")["model"]
     assert "no routed experts" in failures("check", model({"model_type": "llama"}))["model"]
