@@ -4,6 +4,7 @@ They outlive the kernels and the Triton that they were raced on, so only a part 
 """
 
 import logging
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -54,10 +55,21 @@ class Match(msgspec.Struct, frozen=True):
         return "-".join(str(part) for part in parts if part) + ".json"
 
 
+def validate(plans: Iterable[Override]) -> None:
+    for entry in plans:
+        if entry.plan not in PLANS:
+            raise ValueError(f"it names the unknown plan {entry.plan!r}")
+        if not 1 <= entry.first <= entry.last:
+            raise ValueError(f"it has a plan for the rows {entry.first} to {entry.last}")
+
+
 class _Table(msgspec.Struct, frozen=True):
     format: Literal[1]
     key: Match
     plans: list[Override]
+
+    def __post_init__(self) -> None:
+        validate(self.plans)
 
 
 def served_layer(geometry: Geometry, settings: Settings, *, biased: bool, mapped: bool) -> Layer:
@@ -70,8 +82,6 @@ def served_layer(geometry: Geometry, settings: Settings, *, biased: bool, mapped
 def read(path: Path) -> tuple[Match, list[Override]]:
     required, remedy = "a tuned table for these kernels", "write it again with `dsv41-moe tune`"
     found = read_json(path, _Table, required, remedy)
-    if unknown := {entry.plan for entry in found.plans}.difference(PLANS):
-        raise Refusal(f"{path} names the unknown plan {min(unknown)}", required, remedy)
     return found.key, found.plans
 
 

@@ -19,7 +19,7 @@ from dsv41_moe.adapter.notation import MAX_ENTRIES, Override
 from dsv41_moe.adapter.tuning import shipped
 from dsv41_moe.kernels.moe import Experts, LayerKey, Refusal
 from dsv41_moe.kernels.moe.devices import gpu_of
-from dsv41_moe.kernels.plans import PLANS, Gpu
+from dsv41_moe.kernels.plans import Gpu
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +56,7 @@ class TunedTable(msgspec.Struct, frozen=True, omit_defaults=True):
     """The kernels' tests, if they were run. They admit the GPU."""
 
     def __post_init__(self) -> None:
-        for entry in self.plans:
-            if entry.plan not in PLANS:
-                raise ValueError(f"it names the unknown plan {entry.plan!r}")
-            if not 1 <= entry.first <= entry.last:
-                raise ValueError(f"it has a plan for the rows {entry.first} to {entry.last}")
+        shipped.validate(self.plans)
 
 
 def machine(gpu: Gpu) -> Machine:
