@@ -4,7 +4,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from dsv41_moe.adapter.planning import Limits
-from dsv41_moe.adapter.sglang.defaults import limits_of
+from dsv41_moe.adapter.sglang.defaults import group_requests, limits_of
 
 
 def _captured(phase: str) -> list[int]:
@@ -23,17 +23,6 @@ def captures_graphs() -> bool:
     return bool(_captured("decode") or _captured("prefill"))
 
 
-def _most_requests(groups: int) -> int | None:
-    """Of one group of data-parallel attention, padded as its largest graph is."""
-    requests: int | None = context.get_schedule().max_running_requests
-    if not requests or groups == 1:
-        return requests
-    halves = 2 if context.get_exec().overlap.enable_two_batch_overlap else 1
-    share = max(1, requests // groups)
-    multiple: int = halves * context.get_parallel().attn_tp_size
-    return share + -share % multiple
-
-
 def current_limits(is_draft: bool) -> Limits:
     schedule, speculation = context.get_schedule(), context.get_spec()
     algorithm = SpeculativeAlgorithm.from_string(speculation.speculative_algorithm)
@@ -47,5 +36,7 @@ def current_limits(is_draft: bool) -> Limits:
     elif is_draft:
         prefill = []
     chunk = context.max_prefill_buffer_tokens() or schedule.max_prefill_tokens
-    groups = context.get_parallel().attn_dp_size
-    return limits_of(chunk, _most_requests(groups), widths, _captured("decode"), prefill, groups)
+    parallel, overlap = context.get_parallel(), context.get_exec().overlap
+    groups, halves = parallel.attn_dp_size, 2 if overlap.enable_two_batch_overlap else 1
+    requests = group_requests(schedule.max_running_requests, groups, halves * parallel.attn_tp_size)
+    return limits_of(chunk, requests, widths, _captured("decode"), prefill, groups)
