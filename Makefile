@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 environment = PYENV_VERSION=$$(cd / && { pyenv latest $(1) || pyenv version-name; } 2>/dev/null) \
 	$(UV) venv --quiet --allow-existing --python $(1) $(2)
 
-.PHONY: demo bench soak overhead test test-vllm test-sglang test-cpu test-gpu lint wheel clean
+.PHONY: demo bench soak overhead test test-vllm test-sglang test-cpu test-gpu lint setup wheel clean
 
 demo: $(VENV)/.engine
 	$(BIN)/dsv41-moe demo
@@ -51,6 +51,8 @@ lint: $(VENV)/.engine
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+setup: $(VENV)/.releases $(SGLANG)/.ready
 
 wheel: $(BIN)/python
 	$(UV) build --wheel --python $(BIN)/python
