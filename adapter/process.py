@@ -121,12 +121,13 @@ def run_together[Result](
 ) -> list[Result]:
     """Each call's result from a fresh Python with those variables. The first failure ends all."""
     with ExitStack() as stack:
-        running, results = {}, {}
+        running = {}
         for index, (variables, call) in enumerate(calls):
             folder = stack.enter_context(scratch_folder())
             (folder / _CALL).write_bytes(pickle.dumps(sys.path) + pickle.dumps(call))
             log = folder / "log"
             running[index] = stack.enter_context(_answering(folder, variables, log)), log
+        results: dict[int, Result] = {}
         while len(results) < len(calls):
             time.sleep(_POLL_SECONDS)
             for index, (process, log) in running.items():

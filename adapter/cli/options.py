@@ -1,6 +1,7 @@
 """The arguments and options that several commands take."""
 
 import os
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -42,7 +43,7 @@ def out_option(text: str, default: str | bool = False) -> Any:
     return typer.Option(help=text, show_default=default, callback=_at_home)
 
 
-def require_unused(options: dict[str, object], needed: str) -> None:
+def require_unused(options: Mapping[str, object], needed: str) -> None:
     for name, value in options.items():
         if value:
             raise typer.BadParameter(f"it needs {needed}", param_hint=name)

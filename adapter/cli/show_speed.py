@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from dsv41_moe.adapter.cli.show import plain_console, print_table
+from dsv41_moe.adapter.cli.show import plain_console, print_table, say
+from dsv41_moe.adapter.settings import WAY_BACK
 
 if TYPE_CHECKING:
     from dsv41_moe.adapter.bench.model import ModelResult
@@ -74,7 +75,10 @@ def show_bench(result: "BenchResult") -> None:
     for what, cause in result.failed.items():
         console.print(f"FAILED: {what}: {cause}")
     if not result.ok and not result.failed:
-        console.print("FAILED: our error is past its bound (5% in FP8, 0.4% in bf16).")
+        say(
+            "FAILED: our error is past its bound (5% in FP8, 0.4% in bf16). Report it with the "
+            f"output of --json, and meanwhile {WAY_BACK}."
+        )
 
 
 def show_model(result: "ModelResult") -> None:
@@ -133,6 +137,7 @@ def show_tune(result: "TuneResult") -> None:
         )
         console.print(f"Every plan gave the same bits. The mean gain is {layer.mean_gain:.3f}x.")
         console.print(f"Wrote {layer.path}")
+    say("A server reads the tables in the cache as it starts, so restart any that is running.")
     if result.passed:
         console.print("\nThe kernels passed their tests, so such a table admits this GPU:")
         console.print("\n".join(f"  {name}" for name in result.passed), end="\n\n")

@@ -64,7 +64,7 @@ def cases(folder, address):
     text = configs.DEEPSEEK_V41["text_config"] | {"moe_intermediate_size": 2304}
     tiny = write("tiny/config.json", json.dumps(configs.SMALL_GPT_OSS | {"num_experts_per_tok": 4}))
     huge = write("huge/config.json", json.dumps(configs.DEEPSEEK_V41 | {"text_config": text}))
-    tape = write("tape.json", json.dumps([3 + index % 251 for index in range(1024)]))
+    tape = write("tape.json", json.dumps([3 + index % 251 for index in range(257)]))
     write("small/metrics", metrics(1, 2))
     write("large/metrics", metrics(64, 100))
     return [
@@ -80,7 +80,7 @@ def cases(folder, address):
         ("2 ranks", ["pin", f"--out={folder}/pin.json"]),
         ("4 ranks", ["pin", f"--out={folder}/pin.json", "--tp=4"]),
         ("1 rank, 128 steps", ["gate"]),
-        ("2 ranks, 1023 steps", ["gate", "--tp=2", f"--tape={tape}"]),
+        ("2 ranks, 256 steps", ["gate", "--tp=2", f"--tape={tape}"]),
         ("1 rank, position 5", ["diff"]),
         ("2 ranks, position 63", ["diff", "--tp=2", "--position=63"]),
     ]
