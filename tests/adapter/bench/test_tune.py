@@ -147,7 +147,7 @@ def test_a_shipped_table_with_a_plan_that_has_gone_is_ignored(caplog):
     (layer,) = tuned(f"--shape={SHAPE}", f"--out={shipped.FOLDER}")
     Path(layer.path).write_text(Path(layer.path).read_text().replace(f'"{FAST}"', '"gone"'))
     assert tables.known_table(layer.key) == []
-    assert "unknown plan gone" in caplog.text
+    assert "unknown plan 'gone'" in caplog.text
 
 
 @pytest.fixture
