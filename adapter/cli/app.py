@@ -240,15 +240,22 @@ def bench(
     model: Annotated[str | None, model_argument("single layers")] = None,
     engine: options.Engine = None,
     shape: Annotated[list[str] | None, options.shape_option("the four named")] = None,
-    rows: Annotated[list[int] | None, repeated("A row count.", "eight from 1 to 8192")] = None,
-    routing: Annotated[list[str] | None, repeated("skewed, uniform or few.", "skewed")] = None,
+    rows: Annotated[
+        list[int] | None, repeated("<int>", "A row count.", "eight from 1 to 8192")
+    ] = None,
+    routing: Annotated[
+        list[str] | None, repeated("<name>", "skewed, uniform or few.", "skewed")
+    ] = None,
     peer: Annotated[
-        list[str] | None, repeated("humming, humming-bf16, flashinfer, marlin or none.", "all")
+        list[str] | None,
+        repeated("<name>", "humming, humming-bf16, flashinfer, marlin or none.", "all"),
     ] = None,
     plans: Annotated[bool, typer.Option("--plans", help="Time every plan too.")] = False,
     requests: Annotated[
         list[int] | None,
-        repeated("With a model: the requests of a decode step.", "1, 16 and 64", min=1, max=4096),
+        repeated(
+            "<int>", "With a model: a decode step's requests.", "1, 16 and 64", min=1, max=4096
+        ),
     ] = None,
     engine_args: options.EngineArgs = "",
     timeout: Annotated[

@@ -25,13 +25,14 @@ def engine_limit(text: str, most: int) -> Any:
     return typer.Option(min=1, max=most, help=text, show_default="the engine's")
 
 
-def repeated(text: str, default: str | bool, **bounds: Any) -> Any:
-    return typer.Option(help=f"{text} Repeat for more.", show_default=default, **bounds)
+def repeated(form: str, text: str, default: str | bool, **bounds: Any) -> Any:
+    text += " Repeat for more."
+    return typer.Option(metavar=form, help=text, show_default=default, **bounds)
 
 
 def shape_option(default: str | bool) -> Any:
     text = "v41-tp4, v41-tp8, v4-tp4, oss120, or as in gpt-oss:128x2880x2880@k4/ep2."
-    return repeated(text, default)
+    return repeated("<shape>", text, default)
 
 
 def _at_home(path: Path | None) -> Path | None:
