@@ -86,6 +86,8 @@ class Commands(TyperGroup):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         self._as_json = "--json" in args
+        if flag := self.get_help_option(ctx):
+            flag.default = False  # to validate its None, typer would import pydantic
         with _reported(self._as_json):
             return super().parse_args(ctx, args)
 

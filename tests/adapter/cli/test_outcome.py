@@ -120,7 +120,7 @@ print(*sys.modules)
 
 def test_help_imports_nothing_that_is_slow():
     helps = ([each.callback.__name__, "--help"] for each in app.registered_commands)
-    slow = {"torch", "triton", "numpy", "rich", "huggingface_hub", "prometheus_client"}
+    slow = {"torch", "triton", "numpy", "rich", "pydantic", "huggingface_hub", "prometheus_client"}
     assert _imported(["--help"], ["--version"], *helps) & slow == set()
 
 
