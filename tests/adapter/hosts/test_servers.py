@@ -35,11 +35,11 @@ LAYOUTS = {
     "sglang-ray-pp": Layout("sglang", f"--use-ray {SGLANG_PP}", ("",), STAGES, True),
     "sglang-replicas": Layout("sglang", "--dp-size=2", ("",), SHARDS),
 }
-ALWAYS = ("vllm-ray-dp", "sglang-ray-pp")
+ALWAYS = "vllm-ray-dp"
 
 
-def case(name, always=ALWAYS):
-    marks = [getattr(pytest.mark, LAYOUTS[name].engine)] + [pytest.mark.slow] * (name not in always)
+def case(name):
+    marks = [getattr(pytest.mark, LAYOUTS[name].engine)] + [pytest.mark.slow] * (name != ALWAYS)
     return pytest.param(LAYOUTS[name], id=name, marks=marks)
 
 
@@ -99,14 +99,14 @@ def test_hosts_give_one_ranks_tokens_show_every_rank_and_stop_on_a_far_fault(
         assert head.process.returncode != 0
 
 
-@pytest.mark.parametrize("layout", [case(name, ()) for name in ("vllm-pp", "sglang-pp")])
+@pytest.mark.parametrize("layout", [case(name) for name in ("vllm-pp", "sglang-pp")])
 def test_a_stage_on_another_host_with_another_setting_is_named(layout, tiny, tmp_path):
     with launch(layout, tiny.folder, tmp_path, {"DSV41_MOE_SCRATCH_MB": "99"}) as nodes:
         assert not nodes[0].started()
     assert "DSV41_MOE_SCRATCH_MB is 99 on rank 1, and 2048 on" in nodes[0].log.read_text()
 
 
-@pytest.mark.parametrize("layout", [case("vllm-tp", ())])
+@pytest.mark.parametrize("layout", [case("vllm-tp")])
 def test_a_front_end_stops_a_core_that_is_stuck_after_a_fault(layout, tiny, tmp_path):
     import psutil
 
