@@ -25,6 +25,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dsv41-moe"
 
 
+def as_engine_takes(model: str) -> str:
+    """A model's folder, though its config.json was named; or else its name on the hub."""
+    path = Path(os.path.expanduser(model))
+    return str(path.parent if path.is_file() else path) if path.exists() else model
+
+
 def _read(path: Path) -> bytes:
     if path.is_symlink() and not path.exists():
         raise ValueError(f"it is a link to {path.readlink()}, which is missing")

@@ -60,6 +60,11 @@ class Settings(msgspec.Struct, frozen=True):
     ] = ()
     tune: Annotated[bool, _form("1 or 0", _flag)] = False
 
+    @property
+    def scratch_limit(self) -> int:
+        """In bytes."""
+        return self.scratch_mb << 20
+
     def variables(self) -> dict[str, Any]:
         return {_variable(name): value for name, value in msgspec.structs.asdict(self).items()}
 

@@ -18,6 +18,7 @@ from dsv41_moe.adapter.bench import gpu
 from dsv41_moe.adapter.bench.run import versions
 from dsv41_moe.adapter.bench.worker import Worker
 from dsv41_moe.adapter.engine import Batching, Engine, WholeModel
+from dsv41_moe.adapter.files import as_engine_takes
 from dsv41_moe.adapter.process import ProcessFailed
 from dsv41_moe.adapter.settings import SWITCH, Settings
 from dsv41_moe.adapter.status import Board
@@ -137,8 +138,7 @@ def _open_arm(start: Callable[[Batching], WholeModel], batching: Batching) -> It
 
 
 def _batching(model: str, load: Load, flags: Sequence[str]) -> Batching:
-    path = Path(model).expanduser()
-    folder = path.parent if path.is_file() else path
+    folder = Path(model := as_engine_takes(model))
     dummy = folder.is_dir() and not any(file.suffix in _WEIGHT_FILES for file in folder.iterdir())
     longest = max(
         load.prefill_tokens // _PREFILL_REQUESTS + 1,
@@ -147,14 +147,7 @@ def _batching(model: str, load: Load, flags: Sequence[str]) -> Batching:
     requests = max(_PREFILL_REQUESTS, *load.requests)
     most = max(load.prefill_tokens, longest, requests)
     request_tokens, batch_tokens = (1 << (tokens - 1).bit_length() for tokens in (longest, most))
-    return Batching(
-        str(folder) if folder.is_dir() else model,
-        dummy,
-        requests,
-        request_tokens,
-        batch_tokens,
-        tuple(flags),
-    )
+    return Batching(model, dummy, requests, request_tokens, batch_tokens, tuple(flags))
 
 
 def _require_two_kinds(arms: Mapping[str, Worker[ModelArm]]) -> str:

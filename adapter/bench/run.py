@@ -98,7 +98,7 @@ def _chosen(known: Mapping[str, Peer], named: Sequence[str]) -> dict[str, Peer]:
 def _as_served(settings: Settings, geometry: Geometry, cases: Sequence[Case]) -> Settings:
     """Each case has a plan of its own, as a graph does, and the largest is the token limit."""
     rows = {case.rows for case in cases}
-    chunk = even_chunk(max(rows), chunk_rows(geometry, settings.scratch_mb << 20))
+    chunk = even_chunk(max(rows), chunk_rows(geometry, settings.scratch_limit))
     return msgspec.structs.replace(settings, ladder=settings.ladder or tuple({*rows, chunk}))
 
 

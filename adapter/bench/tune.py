@@ -122,7 +122,7 @@ def _tune(entrant: Entrant, job: Job, passed: Sequence[str]) -> Tuned:
     name, layer, routed_experts, limits = entrant
     chunk = plan_layer(layer.geometry, routed_experts, limits, job.settings).chunk
     experts, expert_map = seeded_layer(entrant, job.settings, job.device)
-    workspace = Workspace(experts.device, job.settings.scratch_mb << 20)
+    workspace = Workspace(experts.device, job.settings.scratch_limit)
     raced = race.heats(experts, workspace, expert_map, chunk)
     heats = list(job.watch(name, len(race.row_counts(chunk)), raced))
     key = tables.table_key(experts, expert_map, routed_experts)

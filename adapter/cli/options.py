@@ -37,7 +37,7 @@ def shape_option(default: str | bool) -> Any:
 
 def _at_home(path: Path | None) -> Path | None:
     """A shell leaves the ~ of --out=~/name as it is."""
-    return path and Path(os.path.expanduser(path))  # noqa: PTH111
+    return path and Path(os.path.expanduser(path))
 
 
 def out_option(text: str, default: str | bool = False) -> Any:

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from dsv41_moe.adapter.bench.run import ERROR_BOUNDS, BenchResult
 from dsv41_moe.adapter.cli.show import plain_console, print_table, say
 from dsv41_moe.adapter.settings import WAY_BACK
 
 if TYPE_CHECKING:
     from dsv41_moe.adapter.bench.model import ModelResult
     from dsv41_moe.adapter.bench.race import Point, ShapeResult
-    from dsv41_moe.adapter.bench.run import BenchResult
     from dsv41_moe.adapter.bench.tune import TuneResult
     from dsv41_moe.adapter.tuning.race import Heat
 
@@ -63,7 +63,7 @@ def _show_shape(shape: "ShapeResult") -> None:
         print_table(list(map(cells, shape.points)))
 
 
-def show_bench(result: "BenchResult") -> None:
+def show_bench(result: BenchResult) -> None:
     console = plain_console()
     console.print(_machine(result))
     for shape in result.shapes:
@@ -75,8 +75,9 @@ def show_bench(result: "BenchResult") -> None:
     for what, cause in result.failed.items():
         console.print(f"FAILED: {what}: {cause}")
     if not result.ok and not result.failed:
+        bounds = ", ".join(f"{bound:.1%} in {name}" for name, bound in ERROR_BOUNDS.items())
         say(
-            "FAILED: our error is past its bound (5% in FP8, 0.4% in bf16). Report it with the "
+            f"FAILED: our error is past its bound ({bounds}). Report it with the "
             f"output of --json, and meanwhile {WAY_BACK}."
         )
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from dsv41_moe.adapter.engine import Engine, Serving, has_gpu, require_served
+from dsv41_moe.adapter.files import as_engine_takes
 from dsv41_moe.adapter.process import scratch_folder
 from dsv41_moe.adapter.settings import SWITCH, Settings
 from dsv41_moe.kernels.moe import Refusal
@@ -56,9 +56,6 @@ def prepared(
             from dsv41_moe.adapter.demo.tiny import write_tiny  # transformers comes with the engine
 
             write_tiny(folder, subject.ranks)
-        path = Path(subject.model or folder).expanduser()
-        model = (
-            str(path.parent if path.is_file() else path) if path.exists() else str(subject.model)
-        )
+        model = as_engine_takes(subject.model or str(folder))
         parallel = subject.ranks, subject.expert_parallel
         yield Serving(model, *parallel, tokens, gpu, graphs and gpu, tuple(subject.flags))

@@ -44,7 +44,7 @@ def read_tape(path: Path | None) -> Tape:
     """The built-in tape or a file's, which may be a bare list; a refusal if it breaks its pin."""
     tape = BUILT_IN
     if path is not None:
-        path = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown user)
+        path = Path(os.path.expanduser(path))
         required = f'2 to {MAX_TOKENS} token ids, as [...] or {{"format": 1, "tokens": [...]}}'
         found: Tape | list[int] = read_json(path, Tape | Tokens, required, "correct --tape")  # type: ignore[arg-type]
         tape = found if isinstance(found, Tape) else Tape(1, found)

@@ -129,6 +129,6 @@ class Runtime:
     def _workspace(self, device: torch.device, lane: int) -> Workspace:
         workspace = self._workspaces.get((device, lane))
         if workspace is None:
-            workspace = Workspace(device, self.settings.scratch_mb << 20)
+            workspace = Workspace(device, self.settings.scratch_limit)
             self._workspaces[device, lane] = workspace
         return workspace

@@ -80,7 +80,7 @@ def plan_layer(
 ) -> LayerPlan:
     """`routed_experts` counts those of all ranks. The plan table comes ahead of a `tuned` one."""
     coverage = cover(limits, settings.graph_bs)
-    launch_limit = chunk_rows(geometry, settings.scratch_mb << 20)
+    launch_limit = chunk_rows(geometry, settings.scratch_limit)
     ladder = default_ladder(limits.max_tokens, limits.gather.rows(limits.max_tokens), launch_limit)
     asked = coverage.rows.union(settings.ladder or ladder)
     fitted = fit(asked, launch_limit)

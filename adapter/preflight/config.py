@@ -51,7 +51,7 @@ def _in_folder(folder: str) -> Path:
 
 
 def _locate(model: str) -> Path:
-    path = os.path.expanduser(model)  # noqa: PTH111 (Path's raises for an unknown user)
+    path = os.path.expanduser(model)
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         return _in_folder(path)
     if os.path.lexists(path) or os.path.isabs(path):  # noqa: PTH117
