@@ -23,6 +23,7 @@ from dsv41_moe.kernels.refusal import Refusal
 
 _PREFIX = "dsv41-moe-"
 _CALL, _ANSWER = "call", "answer"
+_TORCH_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _POLL_SECONDS = 0.02
 
 
@@ -50,13 +51,13 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
         yield folder
 
 
-def _lasting_cache() -> dict[str, str]:
+def _lasting_cache() -> str:
     """Torch keeps what it compiles among the temporary files. This is its usual place."""
     try:
         name = f"torchinductor_{getpass.getuser()}"
     except (KeyError, OSError):  # a container's user may have no name
         name = f"torchinductor_uid_{os.getuid()}"
-    return {"TORCHINDUCTOR_CACHE_DIR": str(Path(tempfile.gettempdir(), name))}
+    return os.environ.get(_TORCH_CACHE) or str(Path(tempfile.gettempdir(), name))
 
 
 @contextmanager
@@ -66,13 +67,14 @@ def python(
     """A Python whose children and temporary files end with it, at the end of the block."""
     with ExitStack() as reap, _warded() as (folder, ward), log.open("wb") as output:
         # The working folder may be a model's, whose code must not stand in for a library.
-        own = {"TMPDIR": str(folder), "PYTHONSAFEPATH": "1"}
+        own = {"TMPDIR": str(folder), "PYTHONSAFEPATH": "1", _TORCH_CACHE: _lasting_cache()}
         process = subprocess.Popen(
             [sys.executable, "-u", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env={**_lasting_cache(), **os.environ, **own, **variables},
+            # Ours come last: setproctitle does nothing once a library has rewritten the first.
+            env={**os.environ, **own, **variables},
             pass_fds=pass_fds,
             process_group=0,
         )

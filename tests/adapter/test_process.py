@@ -81,3 +81,17 @@ os.killpg(0, 9)
         other = SharedMemory(create=True, size=1)
     other.unlink()  # which raises if another's has gone too
     assert not segment.exists()
+
+
+@pytest.mark.vllm
+def test_an_engine_can_name_its_processes_after_torch_has_set_its_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    code = """
+import os, setproctitle
+os.environ["TORCHINDUCTOR_CACHE_DIR"] += ""
+setproctitle.setproctitle("named")
+print(open("/proc/self/comm").read())
+"""
+    with python(["-c", code], {}, tmp_path / "log") as process:
+        process.wait()
+    assert (tmp_path / "log").read_text().strip() == "named"
