@@ -18,7 +18,12 @@ from dsv41_moe.kernels.moe import has_kernels
 from dsv41_moe.kernels.plans import Precision
 from dsv41_moe.kernels.refusal import Refusal
 
-ON_A_CPU = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", f"{SWITCH}_BACKEND": "reference"}
+ON_A_CPU = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "TRITON_INTERPRET": "1",
+    f"{SWITCH}_BACKEND": "reference",
+    "OMP_WAIT_POLICY": "PASSIVE",  # each rank has a thread for every core, and idle ones would spin
+}
 """The variables under which any engine runs with no GPU."""
 SELF_CONTAINED = {
     "GLOO_SOCKET_IFNAME": "lo",
