@@ -1,5 +1,5 @@
 ARG BASE=vllm/vllm-openai:v0.36.0
-ARG SGLANG_BASE=lmsysorg/sglang:v1.0.1
+ARG SGLANG_BASE=lmsysorg/sglang:v1.0.2
 
 # Each image already has all that the plugin needs, and keeps its own entry point.
 # SOURCE_COMMIT is recorded in the wheel, since the build context has no git history.

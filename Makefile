@@ -88,10 +88,11 @@ $(SGLANG)/.ready: pyproject.toml sitecustomize/dsv41_moe.pth Makefile | $(UV)
 	@echo "Installing SGLang, less its CUDA kernels (about 6 GB, once)"
 	$(call environment,$(SGLANG_PYTHON),$(SGLANG))
 	$(INSTALL_SGLANG) --editable . --group test --group sglang-cpu
-	$(INSTALL_SGLANG) --no-deps sglang==1.0.1
+	$(INSTALL_SGLANG) --no-deps sglang==1.0.2
 	$(INSTALL_SGLANG) --no-deps --target $(SGLANG)/releases/sglang-0.5.23 sglang==0.5.23
+	$(INSTALL_SGLANG) --no-deps --target $(SGLANG)/releases/sglang-1.0.1 sglang==1.0.1
 	@touch $@
 
 $(SGLANG)/.gpu: $(SGLANG)/.ready
-	$(INSTALL_SGLANG) sglang==1.0.1
+	$(INSTALL_SGLANG) sglang==1.0.2
 	@touch $@

@@ -83,7 +83,7 @@ class Inspection:
             found = f"{self._pin_path} pins {pins[0].engine} {pins[0].release}"
             remedy = f"unset {SWITCH}_PIN"
         else:
-            found = f"our pins are for {' and '.join(str(pin.release) for pin in pins)}"
+            found = f"our pins are for {', '.join(str(pin.release) for pin in pins)}"
             remedy = "install one of those releases"
         differences = pins[-1].differences(installed) if pins else []
         raise Refusal(

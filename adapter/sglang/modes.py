@@ -58,6 +58,7 @@ def _all_to_all(backend: str) -> Iterator[Obstacle]:
 def unserved_modes(layer: Any) -> Iterator[Obstacle]:
     execution, parallel, model = context.get_exec(), context.get_parallel(), context.get_model()
     moe, offload, config = execution.moe, execution.offload, layer.moe_runner_config
+    kernel = execution.kernel
     flag, named = _named_backend(layer.is_draft)
     backend = get_moe_runner_backend().value
     pdmux = getattr(context.get_disagg(), "enable_pdmux", False)
@@ -70,7 +71,8 @@ def unserved_modes(layer: Any) -> Iterator[Obstacle]:
             f"the runner backend {backend}",
             f"pass {flag} {POOL_ENTRY}",
         ),
-        (execution.kernel.enable_nvidia_megakernel, "--enable-nvidia-megakernel", _DROP),
+        (getattr(kernel, "enable_megakernel", False), "--enable-megakernel", _DROP),
+        (getattr(kernel, "enable_nvidia_megakernel", False), "--enable-nvidia-megakernel", _DROP),
         (moe.kt_weight_path, "KTransformers", "drop --kt-weight-path"),
         (moe.enable_paged_experts, "paged experts", "drop --enable-paged-experts"),
         (moe.elastic_ep_backend, "elastic expert parallelism", "drop --elastic-ep-backend"),

@@ -50,7 +50,8 @@ class Steps:
         board = self._board = Board(reports)
         if board and get_device().use_ray:
             require_variables_from_driver()
-        sends = scheduler.ipc_channels.send_to_detokenizer.socket is not None
+        # A sender that hands tokens to a callback has no such attribute.
+        sends = getattr(scheduler.ipc_channels.send_to_detokenizer, "socket", True) is not None
         self._asks, self._pipelined = sends and board.spans_hosts, parallel.pp_size > 1
         if self._asks:
             board.ask()

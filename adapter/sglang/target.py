@@ -35,6 +35,7 @@ _SYMBOLS = {
         "get_moe_a2a_backend",
         "get_deepep_mode",
         "get_deepep_output_dtype",
+        "get_local_expert_weights",
     ),
     # From the router down to our kernels, and the routed scale on the way back
     f"{_MOE}.topk": ("TopK.bind_runner_backend", "TopK.forward_cuda"),
@@ -49,6 +50,7 @@ _SYMBOLS = {
         "DeepEPNormalCombineInput",
         "_DeepEPDispatcherImplNormal",
     ),
+    f"{_MOE}.token_dispatcher.staged": ("StagedDispatcher",),
     "sglang.srt.batch_overlap.operations": ("execute_overlapped_operations",),
     f"{_MOE}.moe_runner.runner": ("MoeRunner", "register_moe_runner_core"),
     POOL: ("MoeRunnerConfig", "DispatchMoeRunnerCore", "FusedOpPool"),
@@ -60,6 +62,7 @@ _SYMBOLS = {
         "DefaultModelLoader.postprocess_weights",
         "DefaultModelLoader.restore_weights_before_loading",
         "DummyModelLoader.load_model",
+        "DummyModelLoader._process_dummy_weights",
     ),
     RUNNER: (
         "ModelRunner.load_model",
@@ -78,6 +81,7 @@ _SYMBOLS = {
         "_update_expert_weights_raw",
         "update_expert_weights_single_layer",
     ),
+    "sglang.srt.eplb.flash_rebalance": ("try_flash_rebalance", "_expand_components"),
     # The models' own blocks and loaders
     f"{_MODELS}.gpt_oss": ("GptOssSparseMoeBlock", "GptOssForCausalLM._load_mxfp4_experts_weights"),
     f"{_MODELS}.deepseek_v2": (

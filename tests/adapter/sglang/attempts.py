@@ -33,6 +33,9 @@ GPT_OSS = LayerShape("gpt-oss", 4, 64, 64, 2)
 X, IDS, WEIGHTS = oracle.inputs(3, 64, 4, 2)
 ROUTES = StandardTopKOutput(WEIGHTS, IDS, None)
 DEEPEP = {"moe_a2a_backend": "deepep", "deepep_mode": "normal"}
+MEGAKERNEL = next(
+    filter(partial(hasattr, ServerArgs), ("enable_megakernel", "enable_nvidia_megakernel"))
+)
 FLAGS = {
     "split_group": {"ranks": 4},
     "resolved": {"moe_runner_backend": "deep_gemm"},
@@ -42,7 +45,7 @@ FLAGS = {
     "no_deep_gemm": DEEPEP,
     **{name: {"moe_a2a_backend": name} for name in ("deepep_v2", "mooncake", "nixl", "pplx")},
     "megamoe": {"moe_a2a_backend": "megamoe"},
-    "megakernel": {"enable_nvidia_megakernel": True},
+    "megakernel": {MEGAKERNEL: True},
     "paged": {"enable_paged_experts": True},
     "eplb": {"enable_eplb": True},
     "offload": {"cpu_offload_gb": 1},
@@ -142,7 +145,7 @@ def _refusal(attempt, name):
 
 
 def _multiplexed():
-    """Only the older release has the flag."""
+    """Only the oldest release has the flag."""
     if not hasattr(ServerArgs, "enable_pdmux"):
         return None
     with as_rank(enable_pdmux=True), pytest.raises(Refusal) as caught:

@@ -10,6 +10,7 @@ from unittest import mock
 from sglang.srt import runtime_context as context
 from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
+from sglang.srt.platforms.interface import SRTPlatform
 from sglang.srt.server_args import ServerArgs
 
 from dsv41_moe.adapter.sglang import cpu, modes, standalone, stock
@@ -30,6 +31,7 @@ def _resolved(folder, config, flags):
             "sglang.srt.model_executor.cuda_graph_config.default_prefill_backend",
             return_value="breakable",
         ),
+        mock.patch.object(SRTPlatform, "supports_speculative_algorithm", create=True),
     ):
         arguments = ServerArgs(
             model_path=str(folder), device="cuda", skip_tokenizer_init=True, **flags

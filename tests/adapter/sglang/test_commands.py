@@ -11,21 +11,24 @@ from tests.adapter.cli.command import failures, run_json
 pytestmark = pytest.mark.sglang
 
 ENGINE = "--engine=sglang"
-NIGHTLY = ("_version.py", "'1.0.1'", "'1.0.2.dev7+gabcdef012'")
+NIGHTLY = ("_version.py", "'1.0.2'", "'1.0.3.dev7+gabcdef012'")
 
 
 @pytest.mark.parametrize("pin", built_in_pins(SGLANG), ids=sources.SGLANG_RELEASES)
-def test_a_built_in_pin_is_that_of_its_release_and_has_every_symbol(pin, monkeypatch):
+def test_a_built_in_pin_is_that_of_its_release(pin, monkeypatch):
     monkeypatch.syspath_prepend(sources.release_folder(pin.version, SGLANG))
     assert pin_of(Installed(SGLANG), pin.triton) == pin
-    assert set(SGLANG.dotted_names()) <= set(pin.symbols)
     assert failures("check", ENGINE) == {}
+
+
+def test_the_newest_release_has_every_symbol():
+    assert set(SGLANG.dotted_names()) <= set(built_in_pins(SGLANG)[-1].symbols)
 
 
 def test_a_nightly_that_behaves_gets_a_pin_which_then_holds_it(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(sources.edited_sglang(tmp_path, NIGHTLY))
     assert list(failures("check", ENGINE)) == ["pin"]
-    assert "our pins are for 0.5.23 and 1.0.1" in run_json("demo", ENGINE)["error"]
+    assert "our pins are for 0.5.23, 1.0.1, 1.0.2" in run_json("demo", ENGINE)["error"]
     result = run_json("pin", ENGINE, f"--out={tmp_path}/pin.json")
     assert result["ok"], result
     assert len([probe for probe in result["probes"] if probe["ranks"] == 2]) == 16

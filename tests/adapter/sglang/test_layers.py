@@ -38,7 +38,7 @@ CASES |= {
 }
 
 
-@pytest.fixture(scope="module", params=sources.SGLANG_RELEASES)
+@pytest.fixture(scope="module", params=sources.SGLANG_CASES)
 def release(request):
     return request.param
 

@@ -44,7 +44,7 @@ CASES = {
 WIDTHS = {"dspark": (6, [5, 6]), "few graphs": (6, [5, 6]), "eagle": (4, [1, 4])}
 
 
-@pytest.fixture(scope="module", params=sources.SGLANG_RELEASES)
+@pytest.fixture(scope="module", params=sources.SGLANG_CASES)
 def resolved(request, tmp_path_factory):
     source = sources.release_folder(request.param, SGLANG)
     found = in_sglang("graphs:resolve", tmp_path_factory.mktemp("model"), CASES, source=source)

@@ -18,7 +18,7 @@ TARGETS = (
 )
 
 
-@pytest.fixture(scope="module", params=sources.SGLANG_RELEASES)
+@pytest.fixture(scope="module", params=sources.SGLANG_CASES)
 def release(request):
     return request.param
 

@@ -60,7 +60,7 @@ def test_a_bad_setting_stops_a_server_at_once_with_no_traceback(tmp_path):
 
 def test_drift_that_renames_a_hooked_symbol_stops_a_server(tmp_path):
     log = stopped(tmp_path, path=[sources.edited_sglang(tmp_path / "source", RENAMED)])
-    assert "dsv41-moe refuses: SGLang 1.0.1 has drifted from its pin" in log
+    assert "dsv41-moe refuses: SGLang 1.0.2 has drifted from its pin" in log
     assert "FusedOpPool.get_fused_func is missing" in log
 
 
