@@ -17,10 +17,10 @@ VLLM_PIN = ADAPTER / "drift/pins/vllm-0.36.0.json"
 RELEASES = [pin.version for pin in built_in_pins(VLLM)]
 SGLANG_RELEASES = [pin.version for pin in built_in_pins(SGLANG)]
 SGLANG_CASES = [
-    pytest.param(version, marks=[pytest.mark.slow] * (version in SGLANG_RELEASES[1:-1]))
+    pytest.param(version, marks=[pytest.mark.slow] * (version != SGLANG_RELEASES[-1]))
     for version in SGLANG_RELEASES
 ]
-"""CI has time for the oldest and the newest."""
+"""CI has time for the newest."""
 EXPERTS = "model_executor/layers/fused_moe/routed_experts.py"
 LOAD_W13 = "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts._load_w13"
 

@@ -36,13 +36,7 @@ def settled(server):
     return shown_layers(server)
 
 
-@pytest.mark.parametrize(
-    "release",
-    [
-        *(pytest.param(older, marks=pytest.mark.slow) for older in sources.SGLANG_RELEASES[:-1]),
-        sources.SGLANG_RELEASES[-1],
-    ],
-)
+@pytest.mark.parametrize("release", sources.SGLANG_CASES)
 def test_prefill_and_decode_run_on_our_backend_through_an_update(device, release, tmp_path):
     gpu = device == "cuda"
     config = configs.GPT_OSS if gpu else configs.SMALL_GPT_OSS
