@@ -39,6 +39,7 @@ def test_kernels_that_overlap_keep_the_gpu_busy_once():
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_both_arms_route_alike_and_unevenly_and_only_one_is_ours(tmp_path):
     early, *_, result = timed(tmp_path)
     assert (early.ok, early.steps) == (False, [replace(result.steps[0], gpu_ms=None)])

@@ -35,7 +35,7 @@ LAYOUTS = {
     "sglang-ray-pp": Layout("sglang", f"--use-ray {SGLANG_PP}", ("",), STAGES, True),
     "sglang-replicas": Layout("sglang", "--dp-size=2", ("",), SHARDS),
 }
-ALWAYS = "vllm-ray-dp"
+ALWAYS = "vllm-dp"
 
 
 def case(name):

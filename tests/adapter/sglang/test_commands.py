@@ -25,6 +25,7 @@ def test_the_newest_release_has_every_symbol():
     assert set(SGLANG.dotted_names()) <= set(built_in_pins(SGLANG)[-1].symbols)
 
 
+@pytest.mark.slow
 def test_a_nightly_that_behaves_gets_a_pin_which_then_holds_it(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(sources.edited_sglang(tmp_path, NIGHTLY))
     assert list(failures("check", ENGINE)) == ["pin"]
@@ -35,6 +36,7 @@ def test_a_nightly_that_behaves_gets_a_pin_which_then_holds_it(tmp_path, monkeyp
     assert failures("check", ENGINE, DSV41_MOE_PIN=result["path"]) == {}
 
 
+@pytest.mark.slow
 def test_a_loader_that_swaps_gate_and_up_gets_no_pin(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(sources.edited_sglang(tmp_path, sources.SGLANG_SWAPPED))
     assert "swapping gate and up" in run_json("pin", ENGINE, f"--out={tmp_path}/pin.json")["error"]
