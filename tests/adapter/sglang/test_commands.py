@@ -12,17 +12,22 @@ pytestmark = pytest.mark.sglang
 
 ENGINE = "--engine=sglang"
 NIGHTLY = ("_version.py", "'1.0.2'", "'1.0.3.dev7+gabcdef012'")
+NEW_IN_1_0_2 = {
+    "get_local_expert_weights",
+    "StagedDispatcher",
+    "_process_dummy_weights",
+    "try_flash_rebalance",
+    "_expand_components",
+}
 
 
 @pytest.mark.parametrize("pin", built_in_pins(SGLANG), ids=sources.SGLANG_RELEASES)
-def test_a_built_in_pin_is_that_of_its_release(pin, monkeypatch):
+def test_a_built_in_pin_is_that_of_its_release_and_has_every_symbol(pin, monkeypatch):
     monkeypatch.syspath_prepend(sources.release_folder(pin.version, SGLANG))
     assert pin_of(Installed(SGLANG), pin.triton) == pin
+    absent = {name.rpartition(".")[2] for name in SGLANG.dotted_names() if name not in pin.symbols}
+    assert absent == (NEW_IN_1_0_2 if pin.version in ("0.5.23", "1.0.1") else set())
     assert failures("check", ENGINE) == {}
-
-
-def test_the_newest_release_has_every_symbol():
-    assert set(SGLANG.dotted_names()) <= set(built_in_pins(SGLANG)[-1].symbols)
 
 
 @pytest.mark.slow

@@ -66,6 +66,11 @@ def test_a_refusal_has_the_layers_name_the_reason_and_the_remedy(found, case, re
     assert "DSV41_MOE=0" in found[case].remedy
 
 
+def test_the_megakernel_is_refused_under_the_flag_of_its_release(found, release):
+    flag = "--enable-megakernel" if release == "1.0.2" else "--enable-nvidia-megakernel"
+    assert flag in found["megakernel"].found
+
+
 def test_sglang_has_each_flag_that_a_refusal_names(found, release):
     of_other_releases = {
         "0.5.23": {"--enable-megakernel"},
